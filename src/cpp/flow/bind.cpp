@@ -1,0 +1,231 @@
+#include "flow/buffers.hpp"
+#include "flow/joins.hpp"
+#include "flow/native_body.hpp"
+#include "flow/python_nodes.hpp"
+#include "flow/relays.hpp"
+#include "flow/segment.hpp"
+#include "runtime/casters.hpp"
+
+#include <pybind11/native_enum.h>
+
+// An outlet is a node and its own input. Asked for as an input, it has to stay one.
+template <> struct pybind11::polymorphic_type_hook<pytbbobs::Input> {
+    static const void* get(const pytbbobs::Input* input, const std::type_info*&) { return input; }
+};
+
+namespace pytbbobs {
+namespace {
+
+// Nodes and ports belong to their graph, and their Python wrappers keep that alive.
+constexpr auto borrowed = py::return_value_policy::reference;
+template <class Type, class... Bases>
+using Part = py::class_<Type, std::unique_ptr<Type, py::nodelete>, Bases...>;
+
+// The bits of what a put returns.
+constexpr int accepted_bit = 1, cancelled_bit = 2, warning_bit = 4;
+
+template <class Send> int put_with(Graph& graph, Send send) {
+    int status = 0;
+    {
+        Graph::Call call(graph);
+        expect_gil_handover(ticks());
+        if (!graph.cancelled() && send())
+            status = accepted_bit;
+        else if (graph.cancelled())
+            status = cancelled_bit;
+    }
+    raise_pending_interrupt();
+    return status | (graph.has_new_drop() || graph.is_misplaced() ? warning_bit : 0);
+}
+
+bool push_to(Graph& graph, Direct& direct, Ref& object) {
+    QueueLock lock(graph);
+    direct.push(Item(std::move(object)), lock);
+    return true;
+}
+
+int put(Input& input, Ref object) {
+    Graph& graph = input.node.graph;
+    return put_with(graph, [&] {
+        Direct* direct = input.direct();
+        return direct ? push_to(graph, *direct, object)
+                      : input.offer(graph.store.share(Item(object)));
+    });
+}
+
+int put_keyed(Input& input, Ref object, std::uint64_t number, std::string rank) {
+    Graph& graph = input.node.graph;
+    return put_with(graph, [&] {
+        Message message = graph.store.share(Item(object));
+        message->number = number;
+        message->rank = std::move(rank);
+        return input.offer(message);
+    });
+}
+
+int send(Output& output, Ref object) {
+    Graph& graph = output.node.graph;
+    return put_with(graph, [&] {
+        Direct* direct = output.direct();
+        return direct ? push_to(graph, *direct, object)
+                      : output.connected() && output.send(graph.store.share(Item(object)));
+    });
+}
+
+Ref get(Node& node, Ref empty) {
+    Graph::Call call(node.graph);
+    Message message;
+    return node.try_get(message) ? checked(Item(std::move(message)).to_python().release()) : empty;
+}
+
+void bind_parts(py::module_& module) {
+    Part<Input>(module, "Input").def("put", put).def("put_keyed", put_keyed);
+    Part<Output>(module, "Output").def("send", send).def("connected", &Output::connected);
+    Part<Node>(module, "Node")
+        .def_readonly("id", &Node::id)
+        .def(
+            "input", [](Node& node, std::size_t index) { return node.inputs.at(index); }, borrowed)
+        .def(
+            "output", [](Node& node, std::size_t index) { return node.outputs.at(index); },
+            borrowed)
+        .def("add_output", add_output, borrowed)
+        .def("get", get)
+        .def("clear", clear_value)
+        .def("gap", [](Node& node) { return Graph::Call(node.graph), node.gap(); })
+        .def("next_in_sequence",
+             [](Node& node) { return Graph::Call(node.graph), next_in_sequence(node); })
+        .def("count_failure", [](Node& node) { node.counters.failures.add(1); })
+        .def("count_drop", &Node::count_drop)
+        .def("counters", [](const Node& node) {
+            const Counters& counted = node.counters;
+            return std::tuple(counted.calls.get(), counted.failures.get(), counted.dropped.get(),
+                              counted.queued.get(), counted.max_queued.get(),
+                              static_cast<double>(counted.busy_ticks.get()) * seconds_per_tick());
+        });
+    Part<SourceNode, Node>(module, "Source")
+        .def("start", [](SourceNode& node, Ref iterator) { node.start(iterator, std::nullopt); })
+        .def("start_counting", [](SourceNode& node, std::int64_t first, std::int64_t step,
+                                  std::int64_t count) { node.start({}, {{first, step, count}}); });
+}
+
+void bind_segments(py::module_& module) {
+    Part<Feeder, SourceNode>(module, "Feeder")
+        .def("pump", &Feeder::pump)
+        .def("stop", &Feeder::stop)
+        .def("wake", &Feeder::wake)
+        .def("is_reading", &Feeder::is_reading);
+
+    auto make_iterator = py::custom_type_setup([](PyHeapTypeObject* type) {
+        type->ht_type.tp_iter = PyObject_SelfIter;
+        type->ht_type.tp_iternext = [](PyObject* self) {
+            return as_c_function([self] { return value_of<Outlet>(self)->next(); });
+        };
+    });
+    Part<Outlet, Node>(module, "Outlet", make_iterator)
+        .def("discard", &Outlet::discard)
+        .def("resume_when_ready", &Outlet::resume_when_ready)
+        .def("poll",
+             [](Outlet& outlet, Ref starved, Ref end, Ref callback) {
+                 Ref found =
+                     outlet.poll(starved, callback.get() == Py_None ? nullptr : callback.get());
+                 return found ? found : end;
+             })
+        .def("add_stage",
+             [](Outlet& outlet, Node& stage) { dynamic_cast<BodyNode&>(stage).outlet = &outlet; })
+        .def("complete",
+             [](Outlet&, Node& stage, std::uint64_t position, Ref value, bool kept, bool failed) {
+                 Item item = kept ? Item(value, failed ? Item::Kind::failure : Item::Kind::object)
+                                  : Item::hole();
+                 item.position = position;
+                 Feeder::complete(dynamic_cast<BodyNode&>(stage), std::move(item));
+             });
+}
+
+void bind_settings(py::module_& module) {
+    py::class_<BodySettings>(module, "BodySettings")
+        .def(py::init<std::shared_ptr<Arena>, std::size_t, int, bool, Ref, Ref>());
+    py::class_<NativeFunction>(module, "NativeFunction")
+        .def(py::init([](std::uintptr_t address, int takes, int returns, std::string formats,
+                         std::size_t item_size) {
+            return NativeFunction{address, NativeFunction::Takes(takes),
+                                  NativeFunction::Returns(returns), formats, item_size};
+        }))
+        .def("run_indexes", &NativeFunction::run_indexes);
+    py::native_enum<CallNode::Style>(module, "Style", "enum.Enum")
+        .value("map", CallNode::Style::map)
+        .value("consume", CallNode::Style::consume)
+        .value("filter", CallNode::Style::filter)
+        .value("deferred", CallNode::Style::deferred)
+        .finalize();
+    py::native_enum<JoinPolicy>(module, "JoinPolicy", "enum.Enum")
+        .value("queueing", JoinPolicy::queueing)
+        .value("reserving", JoinPolicy::reserving)
+        .value("key_matching", JoinPolicy::key_matching)
+        .finalize();
+    module.attr("ACCEPTED") = accepted_bit;
+    module.attr("CANCELLED") = cancelled_bit;
+    module.attr("WARNING_DUE") = warning_bit;
+    module.attr("MOST_JOIN_PORTS") = most_join_ports;
+    module.attr("SEQUENCE_WINDOW") = sequence_window;
+}
+
+template <class Kind, class Returned, class... Arguments>
+Returned& add(Graph& graph, Arguments... arguments) {
+    return graph.add<Kind>(arguments...);
+}
+
+void bind_graph(py::module_& module) {
+    // No tp_clear: every cycle also passes through the Python wrapper, which has one.
+    auto collectable = py::custom_type_setup([](PyHeapTypeObject* type) {
+        type->ht_type.tp_flags |= Py_TPFLAGS_HAVE_GC;
+        type->ht_type.tp_traverse = [](PyObject* self, visitproc visit, void* arg) {
+            Py_VISIT(Py_TYPE(self));
+            const Graph* graph = value_of<Graph>(self);
+            return graph ? graph->traverse(visit, arg) : 0;
+        };
+    });
+    using Settings = const BodySettings&;
+    py::class_<Graph, Work>(module, "Graph", collectable)
+        .def_static("create",
+                    [](std::shared_ptr<Arena> arena) {
+                        require_running();
+                        py::object graph = py::cast(std::make_unique<Graph>(std::move(arena)));
+                        graph.cast<Graph&>().set_owner(graph.ptr());
+                        return graph;
+                    })
+        .def("keep", [](Graph& graph, Ref object) { graph.keep(std::move(object)); })
+        .def("connect", &Graph::connect)
+        .def("disconnect", &Graph::disconnect)
+        .def("try_reset", &Graph::try_reset)
+        .def("busy", &Graph::busy)
+        .def("has_bodies_to_run", &Graph::has_bodies_to_run)
+        .def("is_misplaced", &Graph::is_misplaced)
+        .def("take_new_drop", &Graph::take_new_drop)
+        .def("call_when_idle", [](Graph& graph, Ref kept) { graph.call_when_idle(kept.get()); })
+        .def("add_call", add<CallNode, Node, Settings, Ref, CallNode::Style>, borrowed)
+        .def("add_native", add<NativeNode, Node, Settings, NativeFunction, bool>, borrowed)
+        .def("add_continue", add<ContinueNode, Node, Settings, Ref, int>, borrowed)
+        .def("add_input", add<InputNode, SourceNode, Settings>, borrowed)
+        .def("add_feeder", add<Feeder, Feeder, Settings, std::int64_t, Ref>, borrowed)
+        .def("add_outlet", add<Outlet, Outlet, Feeder&, bool>, borrowed)
+        .def("add_buffer", add_buffer, borrowed)
+        .def("add_queue", add_queue, borrowed)
+        .def("add_priority_queue", add_priority_queue, borrowed)
+        .def("add_sequencer", add_sequencer, borrowed)
+        .def("add_broadcast", add_broadcast, borrowed)
+        .def("add_indexer", add_indexer, borrowed)
+        .def("add_limiter", add_limiter, borrowed)
+        .def("add_overwrite", add_overwrite, borrowed)
+        .def("add_join", add_join, borrowed);
+}
+
+} // namespace
+
+void bind_flow(py::module_& module) {
+    bind_settings(module);
+    bind_parts(module);
+    bind_segments(module);
+    bind_graph(module);
+}
+
+} // namespace pytbbobs

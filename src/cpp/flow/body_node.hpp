@@ -1,0 +1,154 @@
+// Nodes whose bodies are run by a lane's runners.
+#pragma once
+
+#include "flow/graph.hpp"
+#include "flow/ring.hpp"
+
+namespace pytbbobs {
+
+struct BodySettings {
+    std::shared_ptr<Arena> arena; // null for the graph's
+    std::size_t concurrency;      // zero for unlimited
+    int priority;
+    bool rejecting;
+    Ref variables; // the contextvars.Context of the code that built the node
+    // Takes the message and the exception. In a pipeline it returns the exception to pass on, or
+    // None to discard the item.
+    Ref on_failure;
+};
+
+class BodyNode : public Node {
+  public:
+    // `pause` and `end` are for nodes that make their own messages.
+    enum class Outcome { done, pause, end };
+
+    BodyNode(Graph& graph, const BodySettings& settings, bool needs_python,
+             Output::Delivery delivery = Output::Delivery::to_each);
+
+    // Replaces the item with the node's output, or clears it. The thread is attached if
+    // `needs_python`.
+    virtual Outcome run(Item& item, Runner& runner) = 0;
+    // For an output that cannot go straight into one successor's queue.
+    virtual Outcome deliver(Item& item);
+    virtual bool is_sink() const { return !output.connected(); }
+    virtual void after_finish() {}
+
+    // These are called under the queue lock.
+    virtual bool has_work() const = 0;
+    virtual Item take() = 0;
+    virtual void finish(Outcome, Item& /*output*/, QueueLock&) {}
+    virtual void discard(std::vector<Item>& trash) = 0;
+    bool can_run() const { return running < limit && has_work(); }
+
+    // Hands the pending Python exception to the failure handler, and replaces the item.
+    void fail(Item& item);
+
+    Lane& lane;
+    const std::size_t limit;
+    const int priority;
+    const bool needs_python;
+    PyObject* const variables;
+    Output output;
+    Direct* outlet = nullptr; // in a pipeline: where holes and failures go, past later stages
+
+    std::size_t running = 0;
+    bool listed = false;
+
+  private:
+    PyObject* const on_failure_;
+};
+
+// Runs its body on each message that it is sent.
+class QueueingNode : public BodyNode, public Input, public Direct {
+  public:
+    QueueingNode(Graph& graph, const BodySettings& settings, bool needs_python)
+        : BodyNode(graph, settings, needs_python), Input(static_cast<Node&>(*this)),
+          rejecting_(settings.rejecting) {}
+
+    bool offer(const Message& message) override;
+    Direct* direct() override { return rejecting_ ? nullptr : this; }
+    void push(Item&& item, QueueLock& lock) final;
+
+    bool has_work() const final { return !queue_.empty(); }
+    Item take() final {
+        counters.queued.add_locked(-1);
+        return queue_.pop();
+    }
+    void after_finish() final {
+        if (rejecting_)
+            offer_room();
+    }
+    void discard(std::vector<Item>& trash) final;
+
+  protected:
+    Lane* served_lane() const;
+
+  private:
+    void offer_room();
+
+    const bool rejecting_;
+    Ring queue_;
+};
+
+// Makes its own messages, one at a time.
+class SourceNode : public BodyNode {
+  public:
+    // A range is counted out natively, so that it can feed native bodies without the GIL.
+    struct Counting {
+        std::int64_t next, step, left;
+    };
+
+    SourceNode(Graph& graph, const BodySettings& settings)
+        : BodyNode(graph, settings, false, Output::Delivery::to_any) {}
+    // Does nothing if the node has been started since the last reset.
+    void start(Ref iterator, std::optional<Counting> counting);
+
+    bool has_work() const override { return state_ == State::open; }
+    Item take() final {
+        resumed_ = false;
+        return {};
+    }
+    void finish(Outcome outcome, Item& output, QueueLock& lock) override;
+    void discard(std::vector<Item>&) final { state_ = State::ended; }
+    // Ends a pause, even one that the running body is only about to report.
+    void resume(QueueLock& lock);
+
+    void reset(std::vector<Item>& trash) override;
+    int traverse(visitproc visit, void* arg) const override;
+
+  protected:
+    enum class State { unstarted, open, paused, ended };
+    Outcome read(Item& item, Runner& runner);
+
+    State state_ = State::unstarted;
+
+  private:
+    bool resumed_ = false;
+    Ref iterator_;
+    std::optional<Counting> counting_;
+};
+
+inline void QueueLock::offer_spare(Lane& lane) {
+    if (!std::exchange(lane.has_spare, true))
+        spares_[spare_count_++] = &lane;
+}
+
+inline void QueueLock::update(BodyNode& node) {
+    if (node.listed || !node.can_run())
+        return;
+    node.listed = true;
+    auto& ready = node.lane.ready;
+    // The latest of equals runs first, so a message moves on while it is still in the cache.
+    // Sources have the lowest priority, and take turns.
+    auto place = ready.end();
+    while (place != ready.begin() && (place[-1]->priority > node.priority || node.priority < 0))
+        --place;
+    if (place == ready.end())
+        ready.push_back(&node);
+    else
+        ready.insert(place, &node);
+    if (&node.lane != served_)
+        offer_spare(node.lane);
+}
+
+} // namespace pytbbobs

@@ -1,0 +1,132 @@
+#include "flow/buffers.hpp"
+
+namespace pytbbobs {
+namespace {
+
+struct Unordered : tbb::flow::buffer_node<Message> {
+    using buffer_node::buffer_node;
+    // oneTBB's would hand out the reserved message a second time.
+    void internal_pop(buffer_operation* operation) override {
+        if (my_reserved && size() == 1)
+            operation->status.store(tbb::detail::d2::FAILED, std::memory_order_release);
+        else
+            buffer_node::internal_pop(operation);
+    }
+};
+
+struct ByRank {
+    bool operator()(const Message& left, const Message& right) const {
+        int order = left->rank.compare(right->rank);
+        return order != 0 ? order < 0 : left->number > right->number;
+    }
+};
+
+struct Sequencer : tbb::flow::sequencer_node<Message> {
+    explicit Sequencer(tbb::flow::graph& graph)
+        : sequencer_node(graph, [](const Message& message) { return message->number; }) {}
+
+    void handle_operations(buffer_operation* operations) override {
+        sequencer_node::handle_operations(operations);
+        next = my_head;
+        stuck = my_tail > my_head && !my_item_valid(my_head);
+    }
+    std::atomic<std::uint64_t> next{0};
+    std::atomic<bool> stuck{false};
+};
+
+template <class Native> class Buffer : public Node, Input {
+  public:
+    explicit Buffer(Graph& graph) : Node(graph), Input(static_cast<Node&>(*this)) { build(); }
+
+    bool offer(const Message& message) override {
+        // Counted first, since another thread may take it out at once.
+        count_queued(+1);
+        std::int64_t queued = counters.queued.get();
+        link_once();
+        if (native_->try_put(message)) {
+            counters.calls.add(1);
+            counters.max_queued.raise_to(queued);
+            return true;
+        }
+        count_queued(-1);
+        // A refused put makes oneTBB forget that an accepted one in the same batch needs sending.
+        graph.when_unlocked([this] { offer_again(); });
+        return false;
+    }
+
+    // Registering a successor makes oneTBB try to send.
+    void offer_again() override {
+        if (counters.queued.get() == 0 || graph.cancelled())
+            return;
+        std::lock_guard lock(link_mutex_);
+        native_->remove_successor(successor_);
+        native_->register_successor(successor_);
+        linked_ = true;
+    }
+
+    bool try_get(Message& message) override { return taken_if(native_->try_get(message)); }
+    bool try_reserve(Message& message) override { return native_->try_reserve(message); }
+    void end_reservation(bool consumed) override {
+        taken_if(consumed);
+        consumed ? native_->try_consume() : native_->try_release();
+    }
+    void reset(std::vector<Item>&) override { build(); }
+
+  protected:
+    std::optional<Native> native_;
+
+  private:
+    void build() {
+        native_.emplace(graph.native);
+        linked_ = false;
+    }
+    // Not at construction: linking spawns a task, and a new graph should be idle.
+    void link_once() {
+        if (linked_.load(std::memory_order_acquire))
+            return;
+        std::lock_guard lock(link_mutex_);
+        if (!linked_)
+            native_->register_successor(successor_);
+        linked_ = true;
+    }
+    bool taken_if(bool taken) {
+        if (taken)
+            count_queued(-1);
+        return taken;
+    }
+
+    struct Send {
+        Buffer* self;
+        bool operator()(const Message& message) const {
+            return self->taken_if(self->output_.send(message));
+        }
+    };
+    Output output_{*this, Output::Delivery::to_first};
+    Successor<Message, Send> successor_{graph.native, {this}};
+    tbb::spin_mutex link_mutex_;
+    std::atomic<bool> linked_{false};
+};
+
+class SequencerNode final : public Buffer<Sequencer> {
+  public:
+    using Buffer::Buffer;
+    std::uint64_t next() const { return native_->next; }
+    std::optional<std::uint64_t> gap() const override {
+        return native_->stuck ? std::optional(next()) : std::nullopt;
+    }
+};
+
+} // namespace
+
+Node& add_buffer(Graph& graph) { return graph.add<Buffer<Unordered>>(); }
+Node& add_queue(Graph& graph) { return graph.add<Buffer<tbb::flow::queue_node<Message>>>(); }
+Node& add_priority_queue(Graph& graph) {
+    return graph.add<Buffer<tbb::flow::priority_queue_node<Message, ByRank>>>();
+}
+Node& add_sequencer(Graph& graph) { return graph.add<SequencerNode>(); }
+
+std::uint64_t next_in_sequence(const Node& sequencer) {
+    return dynamic_cast<const SequencerNode&>(sequencer).next();
+}
+
+} // namespace pytbbobs

@@ -1,0 +1,137 @@
+#include "flow/joins.hpp"
+
+#include <deque>
+
+namespace pytbbobs {
+namespace {
+
+using Receiver = tbb::flow::receiver<Message>;
+
+template <std::size_t, class Type> using Repeat = Type;
+
+// Stands before an unused port of a reserving join.
+struct AlwaysReady final : tbb::flow::sender<Message> {
+    bool try_reserve(Message&) override { return true; }
+    bool try_release() override { return true; }
+    bool try_consume() override { return true; }
+    bool register_successor(successor_type&) override { return true; }
+    bool remove_successor(successor_type&) override { return true; }
+};
+
+template <class Policy, class Indexes> class Join;
+
+// Only a few widths are compiled. The ports beyond those asked for are kept supplied.
+template <class Policy, std::size_t... index>
+class Join<Policy, std::index_sequence<index...>> final : public Node {
+    using Tuple = std::tuple<Repeat<index, Message>...>;
+    static constexpr bool reserving = std::is_same_v<Policy, tbb::flow::reserving>;
+    static constexpr bool matching = std::is_same_v<Policy, tbb::flow::tag_matching>;
+
+  public:
+    Join(Graph& graph, std::size_t ports) : Node(graph) {
+        for (std::size_t port = 0; port < ports; ++port)
+            ports_.emplace_back(*this, port);
+        build();
+    }
+
+    // Registering a successor makes oneTBB try to send.
+    void offer_again() override {
+        std::lock_guard lock(link_mutex_);
+        native_->remove_successor(successor_);
+        native_->register_successor(successor_);
+    }
+
+    bool try_get(Message& message) override {
+        Tuple tuple;
+        if (!native_->try_get(tuple))
+            return false;
+        message = pack(tuple);
+        count_sent();
+        return true;
+    }
+
+    void reset(std::vector<Item>&) override { build(); }
+
+  private:
+    struct Port final : Input {
+        Port(Join& join, std::size_t position) : Input(join), join(join), position(position) {}
+        bool offer(const Message& message) override {
+            return !reserving && join.put(position, message);
+        }
+        Receiver* reserver() override { return reserving ? join.receivers_[position] : nullptr; }
+        Join& join;
+        const std::size_t position;
+    };
+
+    struct Send {
+        Join* self;
+        bool operator()(const Tuple& tuple) const {
+            bool sent = self->output_.connected() && self->output_.send(self->pack(tuple));
+            if (sent)
+                self->count_sent();
+            return sent;
+        }
+    };
+
+    void build() {
+        auto number = [](const Message& message) { return tbb::flow::tag_value(message->number); };
+        if constexpr (matching)
+            native_.emplace(graph.native, Repeat<index, decltype(number)>(number)...);
+        else
+            native_.emplace(graph.native);
+        native_->register_successor(successor_);
+        receivers_ = {&tbb::flow::input_port<index>(*native_)...};
+        if constexpr (reserving)
+            for (std::size_t unused = ports_.size(); unused < receivers_.size(); ++unused)
+                tbb::detail::d2::register_predecessor<Message>(*receivers_[unused], always_ready_);
+    }
+
+    bool put(std::size_t position, const Message& message) {
+        count_queued(+1);
+        counters.max_queued.raise_to(counters.queued.get());
+        if (position == 0)
+            for (std::size_t unused = ports_.size(); unused < receivers_.size(); ++unused)
+                receivers_[unused]->try_put(message);
+        return receivers_[position]->try_put(message);
+    }
+
+    Message pack(const Tuple& tuple) {
+        std::vector<Message> parts{std::get<index>(tuple)...};
+        parts.resize(ports_.size());
+        return graph.store.tuple(std::move(parts));
+    }
+
+    void count_sent() {
+        counters.calls.add(1);
+        if (!reserving)
+            count_queued(-std::ssize(ports_));
+    }
+
+    std::deque<Port> ports_;
+    Output output_{*this, Output::Delivery::to_any};
+    Successor<Tuple, Send> successor_{graph.native, {this}};
+    AlwaysReady always_ready_;
+    std::optional<tbb::flow::join_node<Tuple, Policy>> native_;
+    std::array<Receiver*, sizeof...(index)> receivers_;
+    tbb::spin_mutex link_mutex_;
+};
+
+template <class Policy> Node& add_with_policy(Graph& graph, std::size_t ports) {
+    if (ports <= 2)
+        return graph.add<Join<Policy, std::make_index_sequence<2>>>(ports);
+    if (ports <= 4)
+        return graph.add<Join<Policy, std::make_index_sequence<4>>>(ports);
+    return graph.add<Join<Policy, std::make_index_sequence<most_join_ports>>>(ports);
+}
+
+} // namespace
+
+Node& add_join(Graph& graph, JoinPolicy policy, std::size_t ports) {
+    if (policy == JoinPolicy::queueing)
+        return add_with_policy<tbb::flow::queueing>(graph, ports);
+    if (policy == JoinPolicy::reserving)
+        return add_with_policy<tbb::flow::reserving>(graph, ports);
+    return add_with_policy<tbb::flow::tag_matching>(graph, ports);
+}
+
+} // namespace pytbbobs

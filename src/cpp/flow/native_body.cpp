@@ -1,0 +1,128 @@
+#include "flow/native_body.hpp"
+
+#include "flow/runner.hpp"
+
+#include <bit>
+
+namespace pytbbobs {
+namespace {
+
+const Item& value_in(const Item& item) {
+    return item.kind() == Item::Kind::shared ? item.box()->value : item;
+}
+
+} // namespace
+
+template <class... Arguments> Item NativeFunction::call(Arguments... arguments) const {
+    // A ctypes callback re-enters Python, so it can be unwound at exit like any Python body.
+    return shielded([&] {
+        if (returns == Returns::integer)
+            return Item(reinterpret_cast<std::int64_t (*)(Arguments...)>(address)(arguments...));
+        if (returns == Returns::real)
+            return Item(reinterpret_cast<double (*)(Arguments...)>(address)(arguments...));
+        reinterpret_cast<void (*)(Arguments...)>(address)(arguments...);
+        return Item();
+    });
+}
+
+void NativeFunction::run_indexes(std::int64_t first, std::int64_t step, std::int64_t count) const {
+    const Work* work = Seat::here().enclosing_work();
+    Detached detached;
+    if (takes == Takes::bounds)
+        return call(first, first + count).clear();
+    for (std::int64_t done = 0; done < count && !(work && work->cancelled()); ++done)
+        call(first + done * step);
+}
+
+bool NativeNode::fits(const Py_buffer& view) const {
+    if (view.readonly && function_.returns == NativeFunction::Returns::nothing)
+        return false;
+    if (function_.formats.empty())
+        return true;
+    std::string_view format = view.format ? view.format : "B";
+    char own_order = std::endian::native == std::endian::little ? '<' : '>';
+    if (format.starts_with('@') || format.starts_with('=') || format.starts_with(own_order))
+        format.remove_prefix(1);
+    return format.size() == 1 && function_.formats.find(format[0]) != std::string::npos &&
+           static_cast<std::size_t>(view.itemsize) == function_.item_size;
+}
+
+bool NativeNode::fits(const Item& item) const {
+    if (function_.takes == NativeFunction::Takes::buffer)
+        return item.kind() == Item::Kind::shared && item.box()->view && fits(*item.box()->view);
+    Item::Kind kind = value_in(item).kind();
+    return kind == Item::Kind::integer ||
+           (kind == Item::Kind::real && function_.takes == NativeFunction::Takes::real);
+}
+
+bool NativeNode::convert(Item& item) {
+    if (!item.materialize())
+        return false;
+    if (function_.takes == NativeFunction::Takes::buffer)
+        return convert_buffer(item);
+    Item number = shielded([&] {
+        return function_.takes == NativeFunction::Takes::real
+                   ? Item(PyFloat_AsDouble(item.object()))
+                   : Item(static_cast<std::int64_t>(PyLong_AsLongLong(item.object())));
+    });
+    if (PyErr_Occurred())
+        return false;
+    item = std::move(number);
+    return true;
+}
+
+bool NativeNode::convert_buffer(Item& item) {
+    auto view = std::make_unique<Py_buffer>();
+    int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
+    if (shielded([&] { return PyObject_GetBuffer(item.object(), view.get(), flags); }) < 0)
+        return false;
+    if (!fits(*view)) {
+        std::string found = std::string(view->readonly ? "read-only" : "writable") +
+                            " buffer of format '" + (view->format ? view->format : "B") + "'";
+        shielded([&] { PyBuffer_Release(view.get()); });
+        std::string wanted =
+            function_.formats.empty() ? "bytes" : "format '" + function_.formats.substr(0, 1) + "'";
+        bool writes = function_.returns == NativeFunction::Returns::nothing;
+        PyErr_Format(PyExc_TypeError, "this native body takes a %sbuffer of %s, not a %s",
+                     writes ? "writable " : "", wanted.c_str(), found.c_str());
+        return false;
+    }
+    Message message = graph.store.share(std::move(item));
+    message->view = std::move(view);
+    item = Item(std::move(message));
+    return true;
+}
+
+BodyNode::Outcome NativeNode::run(Item& item, Runner& runner) {
+    std::uint64_t position = item.position;
+    if (!fits(item)) {
+        if (!runner.attach())
+            return Outcome::done;
+        if (!convert(item)) {
+            item.position = position;
+            fail(item);
+            return Outcome::done;
+        }
+    }
+    runner.detach();
+    const Item& value = value_in(item);
+    Item result;
+    if (function_.takes == NativeFunction::Takes::buffer) {
+        const Py_buffer& view = *item.box()->view;
+        result = function_.call(view.buf, view.len / static_cast<Py_ssize_t>(function_.item_size));
+    } else if (function_.takes == NativeFunction::Takes::integer) {
+        result = function_.call(value.integer());
+    } else {
+        bool whole = value.kind() == Item::Kind::integer;
+        result = function_.call(whole ? static_cast<double>(value.integer()) : value.real());
+    }
+    if (filters_ &&
+        (result.kind() == Item::Kind::real ? result.real() == 0 : result.integer() == 0))
+        item = Item::hole();
+    else if (!filters_ && result)
+        item = std::move(result);
+    item.position = position;
+    return Outcome::done;
+}
+
+} // namespace pytbbobs

@@ -1,0 +1,46 @@
+// What every node has: ports, counters, and a way to be reset.
+#pragma once
+
+#include "runtime/message.hpp"
+#include "trace/counters.hpp"
+#include "trace/recorder.hpp"
+
+#include <optional>
+
+namespace pytbbobs {
+
+class Graph;
+class Input;
+class Output;
+
+class Node {
+  public:
+    explicit Node(Graph& graph) : graph(graph) {}
+    Node(const Node&) = delete;
+    virtual ~Node() = default;
+
+    // Called while no task runs. No Python may run either, so objects go into `trash`.
+    virtual void reset(std::vector<Item>& /*trash*/) {}
+    virtual int traverse(visitproc, void*) const { return 0; }
+
+    // For nodes that keep a message that no successor accepted. `offer_again` is called with no
+    // lock held, once a successor that refused may have room or a new one has an edge.
+    virtual void offer_again() {}
+    virtual bool try_get(Message&) { return false; }
+    virtual bool try_reserve(Message&) { return false; }
+    virtual void end_reservation(bool /*consumed*/) {}
+
+    // The sequence number that later messages are waiting for.
+    virtual std::optional<std::uint64_t> gap() const { return std::nullopt; }
+
+    void count_drop();
+    void count_queued(std::int64_t change);
+
+    Graph& graph;
+    const std::uint32_t id = trace::new_id();
+    Counters counters;
+    std::vector<Input*> inputs;
+    std::vector<Output*> outputs;
+};
+
+} // namespace pytbbobs

@@ -1,0 +1,164 @@
+#include "flow/ports.hpp"
+
+#include "flow/graph.hpp"
+
+#include <algorithm>
+#include <deque>
+
+namespace pytbbobs {
+namespace {
+
+// A long chain of nodes without bodies would overflow the stack, so beyond this depth a send is
+// left to the outermost one.
+constexpr int deepest_send = 64;
+thread_local int send_depth = 0;
+thread_local std::deque<std::pair<Output*, Message>>* postponed_sends = nullptr;
+
+} // namespace
+
+void Node::count_drop() {
+    if (graph.cancelled())
+        return;
+    if (counters.dropped.add(1) == 1)
+        graph.note_first_drop();
+    trace::record_instant(trace::Kind::drop, id, 0, 1);
+}
+
+void Node::count_queued(std::int64_t change) {
+    std::int64_t queued = counters.queued.add(change);
+    trace::record_instant(trace::Kind::depth, id, 0, queued);
+}
+
+void Input::announce_room() {
+    if (refused_.load() && refused_.exchange(false))
+        node.graph.when_unlocked([this] { wake_sources(); });
+}
+
+void Input::wake_sources() {
+    std::vector<Edge*> edges;
+    {
+        std::lock_guard lock(mutex_);
+        edges = edges_;
+        if (edges.size() > 1)
+            std::rotate(edges.begin(), edges.begin() + long(++first_to_wake_ % edges.size()),
+                        edges.end());
+    }
+    for (Edge* edge : edges)
+        edge->from.node.offer_again();
+}
+
+bool Output::send(const Message& message) {
+    if (node.graph.cancelled())
+        return false;
+    if (send_depth >= deepest_send && delivery_ == Delivery::to_each) {
+        if (!postponed_sends)
+            postponed_sends = new std::remove_pointer_t<decltype(postponed_sends)>;
+        postponed_sends->emplace_back(this, message);
+        return true;
+    }
+    ++send_depth;
+    bool accepted = deliver(message);
+    if (send_depth == 1 && postponed_sends) {
+        for (; !postponed_sends->empty(); postponed_sends->pop_front())
+            postponed_sends->front().first->deliver(postponed_sends->front().second);
+        delete std::exchange(postponed_sends, nullptr);
+    }
+    --send_depth;
+    return accepted;
+}
+
+bool Output::deliver(const Message& message) {
+    tbb::spin_rw_mutex::scoped_lock lock(mutex_, /*write=*/false);
+    std::size_t accepted = 0;
+    for (Edge* edge : edges_) {
+        bool taken = edge->offer(message, delivery_ != Delivery::to_each);
+        accepted += taken;
+        if (taken && delivery_ == Delivery::to_first)
+            return true;
+        if (delivery_ == Delivery::until_taken &&
+            std::exchange(edge->owed_, !taken && !edge->to.reserver()))
+            node.count_drop();
+    }
+    if (delivery_ == Delivery::to_each || (delivery_ == Delivery::to_any && accepted))
+        for (std::size_t refusal = accepted; refusal < edges_.size(); ++refusal)
+            node.count_drop();
+    return accepted > 0;
+}
+
+void Output::send_owed(const Message& message) {
+    if (node.graph.cancelled())
+        return;
+    tbb::spin_rw_mutex::scoped_lock lock(mutex_, /*write=*/false);
+    for (Edge* edge : edges_)
+        if (edge->owed_ || edge->to.reserver())
+            edge->owed_ = !edge->offer(message, true) && !edge->to.reserver();
+}
+
+void Output::connect(Edge& edge) {
+    {
+        std::lock_guard lock(edge.to.mutex_);
+        edge.to.edges_.push_back(&edge);
+        ++edge.to.edge_count_;
+    }
+    std::lock_guard lock(mutex_);
+    edge.connected_ = true;
+    edge.owed_ = delivery_ == Delivery::until_taken && node.counters.queued.get() > 0;
+    edges_.push_back(&edge);
+    edges_changed();
+}
+
+void Output::disconnect(Edge& edge) {
+    {
+        std::lock_guard lock(mutex_);
+        edge.connected_ = false;
+        std::erase(edges_, &edge);
+        edges_changed();
+    }
+    std::lock_guard lock(edge.to.mutex_);
+    std::erase(edge.to.edges_, &edge);
+    --edge.to.edge_count_;
+}
+
+void Output::edges_changed() {
+    direct_ = edges_.size() == 1 ? edges_[0]->to.direct() : nullptr;
+    connected_ = !edges_.empty();
+}
+
+bool Edge::offer(const Message& message, bool source_keeps) {
+    if (auto* port = to.reserver()) {
+        if (source_keeps && !registered_.exchange(true))
+            to.node.graph.when_unlocked(
+                [this, port] { tbb::detail::d2::register_predecessor<Message>(*port, *this); });
+        return false;
+    }
+    if (to.offer(message))
+        return true;
+    if (!source_keeps)
+        return false;
+    // Room made before the flag was set was announced to nobody, so look once more.
+    to.refused_ = true;
+    return to.offer(message);
+}
+
+bool Edge::try_reserve(Message& message) {
+    return connected_ && !from.node.graph.cancelled() && from.node.try_reserve(message);
+}
+
+bool Edge::try_release() {
+    from.node.end_reservation(false);
+    return true;
+}
+
+bool Edge::try_consume() {
+    from.node.end_reservation(true);
+    return true;
+}
+
+// The port found nothing to reserve, and has let go of this edge.
+bool Edge::register_successor(successor_type&) {
+    registered_ = false;
+    from.node.graph.when_unlocked([this] { from.node.offer_again(); });
+    return true;
+}
+
+} // namespace pytbbobs

@@ -1,0 +1,113 @@
+#include "flow/python_nodes.hpp"
+
+#include "flow/runner.hpp"
+
+namespace pytbbobs {
+
+inline Ref CallNode::call_body(const Item& item) const {
+    if (style_ == Style::signal)
+        return call(body_);
+    if (style_ != Style::deferred)
+        return call(body_, item.object());
+    Ref position = Ref::steal(PyLong_FromUnsignedLongLong(item.position));
+    return position ? call(body_, item.object(), position.get()) : Ref();
+}
+
+BodyNode::Outcome CallNode::run(Item& item, Runner& runner) {
+    bool ready = item.holds_object();
+    if (item.kind() == Item::Kind::shared) {
+        Item shared = std::move(item);
+        Ref object = shared.to_python();
+        if ((ready = static_cast<bool>(object))) {
+            item = Item(std::move(object));
+            item.position = shared.position;
+        }
+        Graph::Driver sweeps_later(graph);
+        shared.clear();
+    } else if (!ready) {
+        ready = item.materialize();
+    }
+    Ref result = ready && runner.enter(variables) ? call_body(item) : Ref();
+    int keep = result && style_ == Style::filter
+                   ? shielded([&] { return PyObject_IsTrue(result.get()); })
+                   : 0;
+    std::uint64_t position = item.position;
+    if (!result || keep < 0)
+        fail(item);
+    else if (style_ == Style::map || style_ == Style::signal)
+        item = Item(std::move(result));
+    else if (style_ != Style::filter)
+        item.clear();
+    else if (!keep)
+        item = Item::hole();
+    item.position = position;
+    return Outcome::done;
+}
+
+bool ContinueNode::offer(const Message&) {
+    QueueLock lock(graph, served_lane());
+    if (++signals_ >= edge_count() + extra_signals_) {
+        signals_ = 0;
+        push(Item(std::int64_t{0}), lock);
+    }
+    return true;
+}
+
+BodyNode::Outcome InputNode::deliver(Item& item) {
+    Message message = graph.store.share(std::move(item));
+    std::lock_guard lock(mutex_);
+    if (output.send(message))
+        return Outcome::done;
+    held_ = std::move(message);
+    counters.queued.set(1);
+    counters.max_queued.set(1);
+    return Outcome::pause;
+}
+
+void InputNode::read_on() {
+    held_ = {};
+    counters.queued.set(0);
+    Graph::Driver* driver = Graph::Driver::of(graph);
+    QueueLock lock(graph, driver ? driver->served : nullptr);
+    resume(lock);
+}
+
+void InputNode::offer_again() {
+    std::lock_guard lock(mutex_);
+    if (held_ && !reserved_ && output.send(held_))
+        read_on();
+}
+
+bool InputNode::try_get(Message& message) {
+    std::lock_guard lock(mutex_);
+    if (!held_ || reserved_)
+        return false;
+    message = held_;
+    read_on();
+    return true;
+}
+
+bool InputNode::try_reserve(Message& message) {
+    std::lock_guard lock(mutex_);
+    if (!held_ || std::exchange(reserved_, true))
+        return false;
+    message = held_;
+    return true;
+}
+
+void InputNode::end_reservation(bool consumed) {
+    std::lock_guard lock(mutex_);
+    reserved_ = false;
+    if (consumed)
+        read_on();
+    else
+        graph.when_unlocked([this] { offer_again(); });
+}
+
+void InputNode::reset(std::vector<Item>& trash) {
+    SourceNode::reset(trash);
+    held_ = {};
+    reserved_ = false;
+}
+
+} // namespace pytbbobs

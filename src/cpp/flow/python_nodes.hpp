@@ -1,0 +1,67 @@
+// Nodes that call Python: function, multifunction, async, continue and input nodes.
+#pragma once
+
+#include "flow/body_node.hpp"
+
+namespace pytbbobs {
+
+class CallNode : public QueueingNode {
+  public:
+    enum class Style {
+        map,      // sends on what the body returns
+        consume,  // the body does its own sending
+        filter,   // sends on the message, or a hole
+        deferred, // the body also gets the position, and the result comes later
+        signal,   // the body takes no argument
+    };
+
+    CallNode(Graph& graph, const BodySettings& settings, Ref body, Style style)
+        : QueueingNode(graph, settings, true), body_(graph.keep(std::move(body))), style_(style) {}
+    Outcome run(Item& item, Runner& runner) final;
+
+  private:
+    Ref call_body(const Item& item) const;
+
+    PyObject* const body_;
+    const Style style_;
+};
+
+class ContinueNode final : public CallNode {
+  public:
+    ContinueNode(Graph& graph, const BodySettings& settings, Ref body, int extra_signals)
+        : CallNode(graph, settings, std::move(body), Style::signal), extra_signals_(extra_signals) {
+    }
+
+    bool offer(const Message&) override;
+    Direct* direct() override { return nullptr; }
+    void reset(std::vector<Item>&) override { signals_ = 0; }
+
+  private:
+    const int extra_signals_;
+    int signals_ = 0; // under the queue lock
+};
+
+// Holds one message while no successor will have it.
+class InputNode final : public SourceNode {
+  public:
+    using SourceNode::SourceNode;
+
+    Outcome run(Item& item, Runner& runner) override { return read(item, runner); }
+    Outcome deliver(Item& item) override;
+    bool is_sink() const override { return false; }
+
+    void offer_again() override;
+    bool try_get(Message& message) override;
+    bool try_reserve(Message& message) override;
+    void end_reservation(bool consumed) override;
+    void reset(std::vector<Item>& trash) override;
+
+  private:
+    void read_on();
+
+    tbb::spin_mutex mutex_;
+    Message held_;
+    bool reserved_ = false;
+};
+
+} // namespace pytbbobs

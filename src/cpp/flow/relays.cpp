@@ -1,0 +1,170 @@
+#include "flow/relays.hpp"
+
+#include <deque>
+
+namespace pytbbobs {
+namespace {
+
+struct SendTo {
+    Output* output;
+    bool operator()(const Message& message) const { return output->send(message); }
+};
+
+class Broadcast final : public Node, Input {
+  public:
+    explicit Broadcast(Graph& graph) : Node(graph), Input(static_cast<Node&>(*this)) {
+        native_.register_successor(successor_);
+    }
+    bool offer(const Message& message) override {
+        counters.calls.add(1);
+        return native_.try_put(message);
+    }
+
+  private:
+    Output output_{*this, Output::Delivery::to_each};
+    Successor<Message, SendTo> successor_{graph.native, {&output_}};
+    tbb::flow::broadcast_node<Message> native_{graph.native};
+};
+
+class Indexer final : public Node {
+  public:
+    Indexer(Graph& graph, std::size_t ports) : Node(graph) {
+        for (std::size_t index = 0; index < ports; ++index)
+            ports_.emplace_back(*this, graph.store.share(Item(static_cast<std::int64_t>(index))));
+    }
+
+  private:
+    struct Port final : Input {
+        Port(Node& node, Message index) : Input(node), index(std::move(index)) {}
+        bool offer(const Message& message) override {
+            node.counters.calls.add(1);
+            node.outputs[0]->send(node.graph.store.tuple({index, message}));
+            return true;
+        }
+        const Message index;
+    };
+    Output output_{*this, Output::Delivery::to_each};
+    std::deque<Port> ports_;
+};
+
+class Limiter final : public Node, Input {
+  public:
+    Limiter(Graph& graph, std::size_t threshold)
+        : Node(graph), Input(static_cast<Node&>(*this)), threshold_(threshold) {
+        build();
+    }
+
+    // The mutex hides oneTBB's refusals of one put while another is in progress.
+    bool offer(const Message& message) override {
+        std::lock_guard lock(mutex_);
+        if (long long freed = freed_.exchange(0))
+            native_->decrementer().try_put(freed);
+        bool passed = native_->try_put(message);
+        counters.calls.add_locked(passed);
+        return passed;
+    }
+    void offer_again() override { announce_room(); }
+    void reset(std::vector<Item>&) override { build(); }
+
+  private:
+    // Takes no lock, because its messages come from downstream. The next offer applies them.
+    struct Decrementer final : Input {
+        explicit Decrementer(Limiter& limiter)
+            : Input(static_cast<Node&>(limiter)), limiter(limiter) {}
+        bool offer(const Message&) override {
+            ++limiter.freed_;
+            limiter.announce_room();
+            return true;
+        }
+        Limiter& limiter;
+    };
+
+    void build() {
+        native_.emplace(graph.native, threshold_);
+        native_->register_successor(successor_);
+        freed_ = 0;
+    }
+
+    const std::size_t threshold_;
+    Decrementer decrementer_{*this};
+    Output output_{*this, Output::Delivery::to_any};
+    Successor<Message, SendTo> successor_{graph.native, {&output_}};
+    std::optional<tbb::flow::limiter_node<Message, long long>> native_;
+    std::atomic<long long> freed_{0};
+    tbb::spin_mutex mutex_;
+};
+
+class Overwrite final : public Node, Input {
+  public:
+    Overwrite(Graph& graph, bool write_once)
+        : Node(graph), Input(static_cast<Node&>(*this)), write_once_(write_once) {
+        build();
+    }
+
+    bool offer(const Message& message) override {
+        std::lock_guard lock(mutex_);
+        if (!native_->try_put(message))
+            return false;
+        counters.calls.add_locked(1);
+        counters.queued.set(1);
+        counters.max_queued.set(1);
+        return true;
+    }
+    void offer_again() override {
+        std::lock_guard lock(mutex_);
+        if (Message message; native_->try_get(message))
+            output_.send_owed(message);
+    }
+    bool try_get(Message& message) override {
+        std::lock_guard lock(mutex_);
+        return native_->try_get(message);
+    }
+    bool try_reserve(Message& message) override { return try_get(message); }
+    void reset(std::vector<Item>&) override { build(); }
+
+    // oneTBB's clear() would keep the old message alive.
+    void clear() {
+        {
+            std::lock_guard lock(mutex_);
+            build();
+            counters.queued.set(0);
+        }
+        announce_room();
+    }
+
+  private:
+    void build() {
+        using namespace tbb::flow;
+        native_ = write_once_ ? std::make_unique<write_once_node<Message>>(graph.native)
+                              : std::make_unique<overwrite_node<Message>>(graph.native);
+        native_->register_successor(successor_);
+    }
+
+    const bool write_once_;
+    Output output_{*this, Output::Delivery::until_taken};
+    Successor<Message, SendTo> successor_{graph.native, {&output_}};
+    std::unique_ptr<tbb::flow::overwrite_node<Message>> native_;
+    tbb::spin_mutex mutex_;
+};
+
+struct ExtraOutput final : Node {
+    ExtraOutput(Graph& graph, Node& owner)
+        : Node(graph), output(owner, Output::Delivery::to_each) {}
+    Output output;
+};
+
+} // namespace
+
+Node& add_broadcast(Graph& graph) { return graph.add<Broadcast>(); }
+Node& add_indexer(Graph& graph, std::size_t ports) { return graph.add<Indexer>(ports); }
+Node& add_limiter(Graph& graph, std::size_t threshold) { return graph.add<Limiter>(threshold); }
+Node& add_overwrite(Graph& graph, bool write_once) { return graph.add<Overwrite>(write_once); }
+
+void clear_value(Node& overwrite) {
+    Graph::Call call(overwrite.graph);
+    dynamic_cast<Overwrite&>(overwrite).clear();
+}
+
+Output& add_output(Node& node) { return node.graph.add<ExtraOutput>(node).output; }
+
+} // namespace pytbbobs

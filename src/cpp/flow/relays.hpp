@@ -1,0 +1,18 @@
+// Nodes that pass a message on at once, on the sender's thread.
+#pragma once
+
+#include "flow/graph.hpp"
+
+namespace pytbbobs {
+
+Node& add_broadcast(Graph& graph);
+Node& add_indexer(Graph& graph, std::size_t ports);
+// Its second input is the decrementer.
+Node& add_limiter(Graph& graph, std::size_t threshold);
+Node& add_overwrite(Graph& graph, bool write_once);
+void clear_value(Node& overwrite);
+
+// One more output, for a body to send to.
+Output& add_output(Node& node);
+
+} // namespace pytbbobs

@@ -1,0 +1,32 @@
+#include "runtime/casters.hpp"
+#include "runtime/interrupt.hpp"
+
+namespace pytbbobs {
+
+void bind_runtime(py::module_& module) {
+    py::register_local_exception_translator([](std::exception_ptr thrown) {
+        try {
+            std::rethrow_exception(thrown);
+        } catch (PythonError& error) {
+            set_exception(std::move(error.exception));
+        }
+    });
+
+    module.def("start", [](unsigned long main_thread, Ref native_thread_setup) {
+        init_lifecycle(main_thread);
+        set_native_thread_setup(std::move(native_thread_setup));
+    });
+    module.def("close_exit_gate", close_exit_gate);
+    module.def("stopped", stopped);
+    module.def("require_running", require_running);
+    module.def("report",
+               [](Ref exception, Ref where) { report(std::move(exception), where.get()); });
+    module.def("keep_if_interrupt", keep_if_interrupt);
+
+    py::class_<Latch>(module, "Latch")
+        .def(py::init())
+        .def("set", &Latch::set)
+        .def("wait", &Latch::wait);
+}
+
+} // namespace pytbbobs

@@ -1,0 +1,54 @@
+// Lets the bindings take and return Ref.
+#pragma once
+
+#include "runtime/object.hpp"
+
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+namespace pybind11::detail {
+
+template <> struct type_caster<pytbbobs::Ref> {
+    PYBIND11_TYPE_CASTER(pytbbobs::Ref, const_name("object"));
+
+    bool load(handle source, bool) {
+        value = pytbbobs::Ref::borrow(source.ptr());
+        return true;
+    }
+    static handle cast(const pytbbobs::Ref& source, return_value_policy, handle) {
+        return Py_NewRef(source ? source.get() : Py_None);
+    }
+};
+
+} // namespace pybind11::detail
+
+namespace pytbbobs {
+
+namespace py = pybind11;
+
+// For type slots. py::cast takes a lock that the collector, with the world stopped, must not.
+template <class Value> Value* value_of(PyObject* self) {
+    auto* instance = reinterpret_cast<py::detail::instance*>(self);
+    return static_cast<Value*>(instance->simple_value_holder[0]);
+}
+
+// Runs the body of a C API function, turning what it throws into a Python exception.
+template <class Body> PyObject* as_c_function(Body body) {
+    try {
+        return body().release();
+    } catch (PythonError& error) {
+        set_exception(std::move(error.exception));
+    } catch (const std::exception& error) {
+        PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+}
+
+void bind_runtime(py::module_& module);
+void bind_trace(py::module_& module);
+void bind_arenas(py::module_& module);
+void bind_observers(py::module_& module);
+void bind_work(py::module_& module);
+void bind_flow(py::module_& module);
+
+} // namespace pytbbobs

@@ -1,0 +1,126 @@
+#include "runtime/door.hpp"
+
+#include "runtime/lifecycle.hpp"
+#include "runtime/waiter.hpp"
+
+#include <unistd.h>
+
+#include <thread>
+
+namespace pytbbobs {
+
+std::atomic<void (*)(Ticks, Ticks)> gil_wait_listener{nullptr};
+
+namespace {
+
+alignas(64) std::atomic<int> threads_inside{0};
+alignas(64) std::atomic<Ticks> handover_by{0};
+PyObject* native_thread_setup = nullptr;
+
+struct ThreadFlags {
+    int depth;
+    bool native; // Python did not start this thread
+    bool ended;  // its destructors have run, but oneTBB may still call an exit hook on it
+};
+thread_local ThreadFlags thread_flags;
+
+// Holds one extra count on the thread state, so that it lasts as long as the thread.
+struct LastingThreadState {
+    bool held = false;
+    ~LastingThreadState() {
+        thread_flags.ended = true;
+        if (!held)
+            return;
+        if (Attached python; python)
+            PyGILState_Release(PyGILState_LOCKED);
+    }
+};
+thread_local LastingThreadState lasting_state;
+
+void spin_for_handover() {
+    Ticks due = handover_by.load(std::memory_order_relaxed);
+    if (due == 0)
+        return;
+    Ticks now = ticks();
+    for (Ticks limit = now + 400 * microsecond; now < due && now < limit; now = ticks()) {
+        std::this_thread::yield();
+        due = handover_by.load(std::memory_order_relaxed);
+    }
+}
+
+void end_handover() {
+    if (handover_by.load(std::memory_order_relaxed) != 0)
+        handover_by.store(0, std::memory_order_relaxed);
+}
+
+template <class Take> void take_gil(Take take) {
+    auto listener = gil_wait_listener.load(std::memory_order_relaxed);
+    Ticks start = listener ? ticks() : 0;
+    spin_for_handover();
+    shielded(take);
+    if (listener)
+        listener(start, ticks());
+}
+
+} // namespace
+
+Attached::Attached() noexcept {
+    // Counting first means that the gate either sees this thread or is seen by it.
+    threads_inside.fetch_add(1);
+    if (stopped()) {
+        threads_inside.fetch_sub(1);
+        return;
+    }
+    entered_ = true;
+    ThreadFlags& flags = thread_flags;
+    bool outermost = flags.depth++ == 0;
+    bool is_new = outermost && !PyGILState_GetThisThreadState();
+    if (!is_new && PyGILState_Check())
+        state_ = shielded(PyGILState_Ensure);
+    else
+        take_gil([this] { state_ = PyGILState_Ensure(); });
+    if (is_new && !flags.ended) {
+        flags.native = lasting_state.held = true;
+        PyGILState_Ensure();
+    }
+    if (outermost && flags.native && !flags.ended && !call(native_thread_setup))
+        write_unraisable(take_exception(), native_thread_setup);
+}
+
+Attached::~Attached() {
+    if (!entered_)
+        return;
+    ThreadFlags& flags = thread_flags;
+    --flags.depth;
+    if (forked()) {
+        // A body forked and then returned in the child. As with a Python thread, the process
+        // ends with its only thread.
+        if (flags.native && flags.depth == 0)
+            _exit(0);
+        Waiter::wake_this_thread();
+    }
+    shielded([this] { PyGILState_Release(state_); });
+    if (state_ == PyGILState_UNLOCKED)
+        end_handover();
+    threads_inside.fetch_sub(1);
+}
+
+int Attached::count() noexcept { return threads_inside.load(); }
+
+Detached::Detached() noexcept : state_(shielded(PyEval_SaveThread)) { end_handover(); }
+
+Detached::~Detached() {
+    take_gil([this] { PyEval_RestoreThread(state_); });
+}
+
+void expect_gil_handover([[maybe_unused]] Ticks now) noexcept {
+#ifndef Py_GIL_DISABLED
+    // Written seldom, because the spinning threads share its cache line.
+    if (handover_by.load(std::memory_order_relaxed) < now + 10 * microsecond)
+        handover_by.store(now + 30 * microsecond, std::memory_order_relaxed);
+#endif
+}
+
+void set_native_thread_setup(Ref prepare) { native_thread_setup = prepare.release(); }
+
+} // namespace pytbbobs

@@ -1,0 +1,48 @@
+// The one door between native threads and Python.
+#pragma once
+
+#include "runtime/clock.hpp"
+#include "runtime/object.hpp"
+
+#include <atomic>
+
+namespace pytbbobs {
+
+// Attaches the calling thread, unless the library has stopped; then it is false, and the caller
+// leaks what it holds. A native thread keeps its thread state for life.
+class Attached {
+  public:
+    Attached() noexcept;
+    ~Attached();
+    Attached(const Attached&) = delete;
+    explicit operator bool() const { return entered_; }
+
+    static int count() noexcept;
+
+  private:
+    PyGILState_STATE state_ = PyGILState_LOCKED;
+    bool entered_ = false;
+};
+
+// Detaches the calling thread around anything that can block.
+class Detached {
+  public:
+    Detached() noexcept;
+    ~Detached();
+    Detached(const Detached&) = delete;
+
+  private:
+    PyThreadState* state_;
+};
+
+// Says that the caller holds the GIL and will probably let go within microseconds. Our other
+// threads then spin for it, which is several times quicker than sleeping on it and being woken.
+void expect_gil_handover(Ticks now) noexcept;
+
+// `prepare` is called, attached, each time a native thread comes in from outside Python.
+void set_native_thread_setup(Ref prepare);
+
+// While set, told of each wait for the GIL.
+extern std::atomic<void (*)(Ticks start, Ticks end)> gil_wait_listener;
+
+} // namespace pytbbobs

@@ -1,0 +1,47 @@
+#include "runtime/interrupt.hpp"
+
+namespace pytbbobs {
+namespace {
+
+thread_local PyObject* pending = nullptr;
+
+void keep(Ref exception) {
+    if (!pending)
+        pending = exception.release();
+    Waiter::wake_this_thread();
+}
+
+} // namespace
+
+bool keep_if_interrupt(const Ref& exception) noexcept {
+    if (!on_main_thread() || PyErr_GivenExceptionMatches(exception.get(), PyExc_Exception))
+        return false;
+    keep(exception);
+    return true;
+}
+
+void report(Ref exception, PyObject* where) noexcept {
+    if (stopped() || keep_if_interrupt(exception))
+        return;
+    // SystemExit is silent on other threads, as it is in threading.
+    if (!PyErr_GivenExceptionMatches(exception.get(), PyExc_SystemExit))
+        write_unraisable(std::move(exception), where);
+}
+
+bool interrupt_pending() noexcept { return pending != nullptr; }
+
+Ref take_interrupt() noexcept { return Ref::steal(std::exchange(pending, nullptr)); }
+
+void raise_pending_interrupt() {
+    if (pending)
+        throw PythonError{take_interrupt()};
+}
+
+void poll_signals() noexcept {
+    if (!on_main_thread())
+        return;
+    if (Attached python; python && shielded(PyErr_CheckSignals) < 0)
+        keep(take_exception());
+}
+
+} // namespace pytbbobs

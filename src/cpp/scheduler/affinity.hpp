@@ -1,0 +1,27 @@
+// CPU masks.
+#pragma once
+
+#include <sched.h>
+#include <sys/types.h>
+
+#include <vector>
+
+namespace pytbbobs {
+
+class Affinity {
+  public:
+    Affinity() { CPU_ZERO(&mask_); }
+    explicit Affinity(const std::vector<int>& cpus);
+    // Zero names the calling thread.
+    static Affinity of_thread(pid_t thread = 0);
+    // Read once, together with oneTBB's own view of the machine and before anything is pinned.
+    static const Affinity& of_process();
+
+    void apply(pid_t thread = 0) const { sched_setaffinity(thread, sizeof mask_, &mask_); }
+    std::vector<int> cpus() const;
+
+  private:
+    cpu_set_t mask_;
+};
+
+} // namespace pytbbobs

@@ -1,0 +1,32 @@
+// Python tasks that are waited for together.
+#pragma once
+
+#include "scheduler/task.hpp"
+
+#include <oneapi/tbb/blocked_range.h>
+
+namespace pytbbobs {
+
+class Group final : public Work {
+  public:
+    struct Call {
+        Ref callable, args, kwargs;
+        Ref on_failure; // takes the exception; it also keeps the group's Python objects alive
+        Ref arena_owner;
+        Ref variables;
+    };
+
+    void run(Arena& arena, Call call, bool enqueued);
+    // Calls `call.callable(begin, end)` on parts of [0, size) no larger than `grain`.
+    void run_range(Arena& arena, Call call, std::size_t size, std::size_t grain);
+    using Work::uncancel;
+
+  private:
+    bool keeps_arenas() const override { return false; }
+    template <class Submit> void start(Arena& arena, Call& call, Submit submit);
+    void invoke(const Call& call, PyObject* args);
+    void spawn_range(Arena& arena, std::shared_ptr<Call> call,
+                     tbb::blocked_range<std::size_t> range);
+};
+
+} // namespace pytbbobs

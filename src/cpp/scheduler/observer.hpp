@@ -1,0 +1,67 @@
+// Observers that can be enabled, disabled and closed from anywhere, hooks included.
+#pragma once
+
+#include "scheduler/watch.hpp"
+
+#include <unordered_set>
+
+namespace pytbbobs {
+
+class Arena;
+
+// One period during which an observer is enabled.
+struct Subscription {
+    enum class State { on, closing, off };
+
+    Subscription(std::shared_ptr<Observer> observer, std::uint64_t serial)
+        : observer(std::move(observer)), serial(serial) {}
+
+    static void enter(std::shared_ptr<Subscription> subscription, Stay& stay) noexcept;
+    void leave(Stay& stay, Visit& visit) noexcept;
+    void stop_entries() noexcept {
+        State expected = State::on;
+        state.compare_exchange_strong(expected, State::closing);
+    }
+    bool is_off() const { return state.load() == State::off; }
+
+    const std::shared_ptr<Observer> observer;
+    const std::uint64_t serial;
+    std::atomic<State> state{State::on};
+    std::atomic<int> visits{0};
+};
+
+// The arena's Watch calls the hooks. The base class's own observe() is never used.
+class Observer : public tbb::task_scheduler_observer,
+                 public std::enable_shared_from_this<Observer> {
+  public:
+    virtual void on_first_entry(bool /*is_worker*/) {}
+
+    // None of these three blocks or calls a hook. False if the observer was already enabled.
+    bool enable(Arena& arena);
+    std::shared_ptr<Subscription> stop_entries();
+    void disable();
+
+    bool is_enabled();
+    // Lets the threads inside have their exits, the caller first; false if some did not in time.
+    bool await_exits(std::optional<double> timeout);
+    // Waits for running hooks, unless the caller is in one: two could wait for each other.
+    void await_hooks();
+
+  protected:
+    virtual void on_disabled() {}
+    virtual bool unpins_when_disabled() const { return false; }
+    std::atomic<bool> wants_first_entry_{false};
+
+  private:
+    friend struct Subscription;
+    bool is_first_entry();
+    template <class Hooks> bool run_hooks(Visit& visit, Subscription::State latest, Hooks hooks);
+
+    tbb::spin_mutex mutex_;
+    std::weak_ptr<Subscription> subscription_;
+    std::unordered_set<std::uint64_t> threads_seen_;
+    std::atomic<int> hooks_running_{0};
+    WaitList changes_;
+};
+
+} // namespace pytbbobs

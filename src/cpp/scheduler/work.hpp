@@ -1,0 +1,93 @@
+// What graphs and task groups share: a count of unfinished tasks, cancellation, and waiting.
+#pragma once
+
+#include "runtime/interrupt.hpp"
+#include "scheduler/arena.hpp"
+
+namespace pytbbobs {
+
+class Work {
+  public:
+    Work() = default;
+    Work(const Work&) = delete;
+    virtual ~Work() = default;
+
+    // The Python object that owns this. Busy work holds a reference to it.
+    void set_owner(PyObject* owner) { owner_ = owner; }
+
+    // Only an attached thread makes idle work busy. The last release attaches, and may destroy
+    // the work.
+    bool hold() noexcept {
+        bool was_idle = pending_.fetch_add(1) == 0;
+        if (was_idle)
+            become_busy();
+        return was_idle;
+    }
+    void release() noexcept {
+        if (pending_.fetch_sub(1) == 1)
+            settle();
+    }
+
+    bool busy() const { return pending_.load() > 0 || pins_.load() > 0; }
+    bool idle() const { return !busy() && (!reserved_ || cancelled_); }
+    void set_reserved(bool reserved);
+
+    void cancel() noexcept;
+    bool cancelled() const { return cancelled_.load(std::memory_order_acquire) || stopped(); }
+
+    // The isolated region in which all the current work was started, if there is just one.
+    Region origin() const { return origin_.load(); }
+
+    // False at the timeout. An untimed wait runs tasks, in `preferred` if the work is there.
+    bool wait(std::optional<double> timeout, const Arena* preferred = nullptr,
+              bool ignore_reservations = false);
+
+    // Has stand-ins run the work whenever there is any. With `always` false, only in an arena
+    // that gets no worker.
+    void attend_while_busy(bool always) {
+        attendance_ = always ? Attend::always : Attend::if_workerless;
+    }
+
+  protected:
+    // For a caller that is about to start work in `arena`.
+    void note_origin(const Arena& arena, bool was_idle) noexcept;
+    void use_arena(const std::shared_ptr<Arena>& arena);
+    std::vector<std::shared_ptr<Arena>> arenas();
+    std::vector<std::shared_ptr<Arena>> take_arenas();
+    void uncancel() { cancelled_ = interrupted_ = false; }
+    bool held_only_by_caller() const { return pending_.load() == 1; }
+    // True only while no thread can touch the work's objects without attaching first.
+    bool unpinned() const { return pins_.load() == 0; }
+
+    // These three are called attached.
+    virtual void on_cancel() noexcept {}
+    virtual void before_idle() noexcept {}
+    virtual void on_idle() noexcept {}
+    // Whether the arenas are let go of between spells of work.
+    virtual bool keeps_arenas() const { return true; }
+
+  private:
+    friend class Wait;
+    enum class Attend { never, if_workerless, always };
+    void become_busy() noexcept;
+    void settle() noexcept;
+    void attend(const std::shared_ptr<Arena>& arena);
+    void announce_if_idle() noexcept;
+
+    PyObject* owner_ = nullptr;
+    std::atomic<long> pending_{0};
+    std::atomic<int> pins_{0};
+    std::atomic<bool> reserved_{false};
+    std::atomic<bool> cancelled_{false};
+    std::atomic<bool> interrupted_{false};
+    std::atomic<Region> origin_{no_region};
+    WaitList waiters_;
+
+    std::mutex mutex_;
+    std::vector<std::shared_ptr<Arena>> arenas_;
+    std::atomic<int> arenas_version_{0};
+    Attend attendance_ = Attend::never;
+    std::vector<std::unique_ptr<Attendance>> attended_;
+};
+
+} // namespace pytbbobs

@@ -1,0 +1,53 @@
+// The event recorder. Each thread fills a chunk of its own, with no GIL and no shared lock.
+#pragma once
+
+#include "runtime/clock.hpp"
+
+#include <atomic>
+#include <cstdint>
+#include <vector>
+
+namespace pytbbobs::trace {
+
+enum class Kind : std::int32_t { call, gil_wait, entry, exit, depth, drop };
+
+// Python unpacks this layout.
+struct Event {
+    Ticks start = 0;
+    Ticks end = 0;
+    Kind kind = Kind::call;
+    std::uint32_t node = 0; // zero for a task outside any graph
+    std::uint32_t arena = 0;
+    std::int32_t value = 0; // a queue's depth, or whether an entering thread is a worker
+    std::int32_t slot = 0;
+    std::int32_t cpu = 0;
+};
+
+struct ThreadEvents {
+    long thread;
+    std::vector<Event> events;
+};
+
+struct Recording {
+    std::vector<ThreadEvents> threads;
+    std::int64_t missing;
+    Ticks start;
+    Ticks end;
+};
+
+// Nonzero while recording.
+extern std::atomic<std::uint64_t> active_session;
+inline bool active() noexcept { return active_session.load(std::memory_order_relaxed) != 0; }
+
+// Fills in the slot and the CPU.
+void record(Event event) noexcept;
+void record_instant(Kind kind, std::uint32_t node, std::uint32_t arena, std::int64_t value);
+
+// For nodes and arenas; never zero.
+std::uint32_t new_id() noexcept;
+
+// The caller makes these alternate.
+void start(std::int64_t capacity);
+Recording stop();
+
+} // namespace pytbbobs::trace

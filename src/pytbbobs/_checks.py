@@ -1,0 +1,59 @@
+"""Argument checks, and warnings that point at the user's line."""
+
+import math
+import numbers
+import operator
+import os
+import sys
+import warnings
+from collections.abc import Collection
+from types import FrameType
+from typing import Any
+
+_PACKAGE = os.path.dirname(__file__) + os.sep
+
+
+def integer(name: str, value: Any) -> int:
+    if isinstance(value, bool) or not hasattr(value, "__index__"):
+        raise TypeError(f"{name} must be an integer, not {value!r}")
+    return operator.index(value)
+
+
+def within(name: str, value: Any, low: int, high: int = 2**31 - 1, also: str = "") -> int:
+    number = integer(name, value)
+    if not low <= number <= high:
+        raise ValueError(f"{name} must be from {low} to {high}{also}, not {number}")
+    return number
+
+
+def one_of(name: str, value: object, valid: Collection[object]) -> None:
+    if value not in list(valid):
+        raise ValueError(f"{name} must be one of {list(valid)}, not {value!r}")
+
+
+def function(name: str, value: object) -> None:
+    if not callable(value):
+        raise TypeError(f"{name} must be callable, not {value!r}")
+
+
+def text_or_none(name: str, value: object) -> None:
+    if value is not None and not isinstance(value, str):
+        raise TypeError(f"{name} must be a str or None, not {value!r}")
+
+
+def seconds_or_none(name: str, value: Any) -> float | None:
+    if value is None:
+        return None
+    if not isinstance(value, numbers.Real):
+        raise TypeError(f"{name} must be a number of seconds or None, not {value!r}")
+    if math.isnan(value) or value < 0:
+        raise ValueError(f"{name} must be zero or more seconds, not {value!r}")
+    return float(value)
+
+
+def warn(warning: Warning) -> None:
+    frame: FrameType | None = sys._getframe()
+    level = 1
+    while frame and frame.f_back and frame.f_code.co_filename.startswith(_PACKAGE):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(warning, stacklevel=level)

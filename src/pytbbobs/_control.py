@@ -1,0 +1,191 @@
+"""Process-wide settings: the thread limit, the workers' stack size, and shutting oneTBB down."""
+
+import gc
+import itertools
+import threading
+import time
+import weakref
+from collections.abc import Callable
+from typing import Literal, Self
+
+from pytbbobs import _checks, _core, _live_arena, _registry
+from pytbbobs._constraints import ANYWHERE
+from pytbbobs._live_arena import LiveArena
+
+
+class ConcurrencyWarning(RuntimeWarning):
+    """Fewer threads can run than were asked for."""
+
+
+class _Parameter:
+    """Keeps one native control at the winning value; with several, oneTBB picks wrongly."""
+
+    def __init__(self, make: Callable[[int], _core.Control]) -> None:
+        self.requests: dict[int, int] = {}
+        self._make = make
+        self._value: int | None = None
+        self._control: _core.Control | None = None
+
+    def set(self, value: int | None) -> None:
+        if value != self._value:
+            self._value = value
+            self._control = None if value is None else self._make(value)
+
+
+_lock = threading.RLock()
+_tokens = itertools.count()
+_limit = _Parameter(_core.Control.parallelism)
+_stack = _Parameter(_core.Control.stack_size)
+_demands: dict[int, int] = {}
+
+
+def default_limit() -> int:
+    return _core.default_concurrency(*ANYWHERE)
+
+
+def hard_limit() -> int:
+    """The most threads that oneTBB will run: its cap on workers, and one caller."""
+    cpus = default_limit()
+    return 1 + max(256, cpus * (4 if cpus <= 128 else 2 if cpus <= 256 else 1))
+
+
+def _apply() -> None:
+    demand = sum(list(_demands.values()))
+    raised = default_limit() + demand if demand else None
+    _limit.set(min(list(_limit.requests.values()), default=raised))
+    _stack.set(max(list(_stack.requests.values()), default=None))
+
+
+def _withdraw(token: int) -> None:
+    if _core.stopped():
+        return
+    with _lock:
+        for requests in (_limit.requests, _stack.requests, _demands):
+            requests.pop(token, None)
+        _apply()
+
+
+def _withdrawn_with(owner: object, token: int) -> "weakref.finalize[[int], object]":
+    finalizer = weakref.finalize(owner, _withdraw, token)
+    finalizer.atexit = False  # executors need their threads to finish at exit
+    return finalizer
+
+
+def _warn_if_demand_is_cut() -> None:
+    demand = sum(list(_demands.values()))
+    limit = min(list(_limit.requests.values()), default=None)
+    if limit is not None and limit <= demand and demand > 1:
+        _checks.warn(
+            ConcurrencyWarning(
+                f"executors and pipelines ask for {demand} threads, but a GlobalControl allows "
+                f"{limit - 1} workers: raise its max_allowed_parallelism to {demand + 1}"
+            )
+        )
+
+
+class Demand:
+    """Raises the thread limit by `threads` until released, unless a GlobalControl is alive."""
+
+    def __init__(self, name: str, threads: int) -> None:
+        _core.require_running()
+        with _lock:
+            room = hard_limit() - default_limit() - sum(list(_demands.values()))
+            if threads > room:
+                raise ValueError(
+                    f"{name} asks for {threads} threads, but oneTBB runs at most {hard_limit()} "
+                    f"in a process and {room} are left: ask for fewer, or shut down an executor"
+                )
+            token = next(_tokens)
+            _demands[token] = threads
+            self.release = _withdrawn_with(self, token)
+            _apply()
+        if threads:
+            _warn_if_demand_is_cut()
+
+
+class GlobalControl:
+    """Sets process-wide limits from now until it is closed, dropped, or its `with` block ends.
+
+    Among live controls, the lowest thread limit and the largest stack size win.
+    """
+
+    def __init__(
+        self, max_allowed_parallelism: int | None = None, thread_stack_size: int | None = None
+    ) -> None:
+        _core.require_running()
+        if max_allowed_parallelism is None and thread_stack_size is None:
+            raise TypeError("GlobalControl needs max_allowed_parallelism or thread_stack_size")
+        if max_allowed_parallelism is not None:
+            max_allowed_parallelism = _checks.within(
+                "max_allowed_parallelism", max_allowed_parallelism, 1, hard_limit()
+            )
+        if thread_stack_size is not None:
+            thread_stack_size = _checks.within("thread_stack_size", thread_stack_size, 2**20, 2**30)
+            if LiveArena.scheduler_started:
+                _checks.warn(
+                    RuntimeWarning(
+                        "thread_stack_size has no effect on a scheduler that has started: set it "
+                        "before the first arena or graph, or call finalize() first"
+                    )
+                )
+        self._values = (max_allowed_parallelism, thread_stack_size)
+        token = next(_tokens)
+        self._close = _withdrawn_with(self, token)
+        with _lock:
+            for parameter, value in zip((_limit, _stack), self._values, strict=True):
+                if value is not None:
+                    parameter.requests[token] = value
+            _apply()
+        if max_allowed_parallelism is not None:
+            _warn_if_demand_is_cut()
+
+    @staticmethod
+    def active_value(name: Literal["max_allowed_parallelism", "thread_stack_size"]) -> int:
+        """The value now in force."""
+        _checks.one_of("name", name, ("max_allowed_parallelism", "thread_stack_size"))
+        return _core.stack_size() if name == "thread_stack_size" else _core.thread_limit()
+
+    def close(self) -> None:
+        """Withdraws the limits."""
+        self._close()
+
+    def __enter__(self) -> Self:
+        if not self._close.alive:
+            raise RuntimeError("this GlobalControl has been closed: make a new one")
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def __repr__(self) -> str:
+        threads, stack = self._values
+        return f"GlobalControl(max_allowed_parallelism={threads}, thread_stack_size={stack})"
+
+
+def finalize() -> None:
+    """Waits for oneTBB's threads to end. The scheduler starts again when it is next used.
+
+    Raises RuntimeError while an arena or graph is alive, or another thread that has used one.
+    """
+    _core.require_running()
+    if _core.in_arena_call():
+        raise RuntimeError(
+            "finalize() was called inside an arena, task or hook, and would wait for its own "
+            "thread: call it outside them"
+        )
+    _live_arena.forget_implicit()
+    # A thread that has just finished a task, or been joined, lets go of its arena a moment later.
+    give_up_at = time.monotonic() + 0.5
+    while True:
+        gc.collect()
+        if _core.finalize():
+            LiveArena.scheduler_started = False
+            return
+        if time.monotonic() > give_up_at:
+            break
+        time.sleep(0.01)
+    arenas = [live._describe()["name"] for live in _registry.living() if type(live) is LiveArena]
+    raise RuntimeError(
+        f"oneTBB is still in use (live arenas: {', '.join(arenas) or 'none'}): terminate arenas, "
+        "drop graphs and executors, and end the other threads that have used them"
+    )

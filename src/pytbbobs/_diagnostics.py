@@ -1,0 +1,40 @@
+"""What `python -m pytbbobs info` prints."""
+
+import importlib.metadata
+import platform
+import sys
+from typing import Any
+
+from pytbbobs import _core, info
+from pytbbobs._loader import loaded_libraries
+
+VERSION = importlib.metadata.version("pytbbobs")
+
+
+def gil_enabled() -> bool:
+    return bool(getattr(sys, "_is_gil_enabled", lambda: True)())
+
+
+class Diagnostics(dict[str, Any]):
+    def __str__(self) -> str:
+        return "\n".join(f"{name:<20} {value}" for name, value in self.items())
+
+
+def diagnostics() -> dict[str, Any]:
+    """The versions, libraries, topology and limits in force. Prints as a table."""
+    numa_nodes = info.numa_nodes()  # makes oneTBB load tbbbind
+    libraries = loaded_libraries("libtbb.so") + loaded_libraries("libtbb_debug.so")
+    return Diagnostics(
+        pytbbobs=VERSION,
+        python=platform.python_version(),
+        gil_enabled=gil_enabled(),
+        onetbb=_core.runtime_version(),
+        onetbb_headers=_core.HEADER_VERSION,
+        libtbb=", ".join(libraries),
+        tbbbind=", ".join(loaded_libraries("libtbbbind")) or None,
+        numa_nodes=numa_nodes,
+        core_types=info.core_types(),
+        allowed_cpus=_core.process_cpus(),
+        default_concurrency=info.default_concurrency(),
+        thread_limit=_core.thread_limit(),
+    )

@@ -1,0 +1,280 @@
+"""A concurrent.futures.Executor whose tasks run in an arena."""
+
+import _thread
+import collections
+import contextvars
+import itertools
+import logging
+import threading
+import time
+import weakref
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Executor, Future
+from concurrent.futures._base import PENDING
+from concurrent.futures.thread import BrokenThreadPool
+from typing import Any, ParamSpec, TypeVar
+
+from pytbbobs import _checks, _core, _process
+from pytbbobs._arena import TaskArena, check_arena, own_arena, warn_if_too_few_slots
+from pytbbobs._control import Demand, default_limit
+from pytbbobs.flow._graph import Graph
+from pytbbobs.flow._node import Node
+
+P = ParamSpec("P")
+R = TypeVar("R")
+_Task = tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+
+_pools: "weakref.WeakValueDictionary[int, _Pool]" = weakref.WeakValueDictionary()
+
+
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """As much of threading.Condition as a Future uses, at a fraction of the cost."""
+
+    latch: _core.Latch | None = None
+
+    def wait(self, timeout: float | None = None) -> None:
+        latch = self.latch = self.latch or _core.Latch()
+        self.release()
+        try:
+            latch.wait(timeout)
+        finally:
+            self.acquire()
+
+    def notify_all(self) -> None:
+        if self.latch:
+            self.latch.set()
+
+
+class _Future(Future[R]):
+    def __init__(self, pool: "_Pool") -> None:
+        # Future.__init__, without its threading.Condition.
+        self._condition = _Condition()  # type: ignore[assignment]
+        self._state = PENDING
+        self._result = self._exception = None
+        self._waiters = []
+        self._done_callbacks: list[object] = []
+        self._pool: _Pool | None = pool
+
+    def result(self, timeout: float | None = None) -> R:
+        if (pool := self._pool) and self._state == PENDING:
+            pool.before_wait(self, timeout)
+        try:
+            return Future.result(self, timeout)
+        finally:
+            del self  # a raised exception's traceback would close a cycle through this frame
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        if (pool := self._pool) and self._state == PENDING:
+            pool.before_wait(self, timeout)
+        return Future.exception(self, timeout)
+
+
+class _Pool(Node[Any, None]):
+    """A node whose messages are futures. It outlives its executor until they are done."""
+
+    _kind = "executor"
+
+    def __init__(
+        self,
+        arena: TaskArena,
+        workers: int,
+        demand: Demand | None,
+        initialize: Callable[[], object] | None,
+    ) -> None:
+        super().__init__(Graph(arena, "executor"), "tasks")
+        self._concurrency = workers
+        self._demand, self._initialize = demand, initialize
+        self._initialized = threading.local()
+        self._unstarted: dict[_Future[Any], _Task] = {}
+        self._lock = threading.RLock()
+        self._is_shut_down = self._is_broken = False
+        self._drained = _core.Latch()
+        core = self.graph._core
+        self._is_running_here = core.is_running_here
+        # Nobody waits in the arena, so stand-ins fill the slots that workers cannot.
+        core.attend_while_busy(demand is None)
+        node = self._build(core.add_call, self._settings(workers), self._run, _core.Style.consume)
+        self._put = node.input(0).put
+        _pools[id(self)] = self
+
+    def submit(self, task: _Task) -> Future[Any]:
+        _core.require_running()
+        future: _Future[Any] = _Future(self)
+        with self._lock:
+            if self._is_broken:
+                raise BrokenThreadPool("an initializer failed, so the executor is not usable")
+            if self._is_shut_down:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            self._unstarted[future] = task
+            self._put(future)
+        return future
+
+    def before_wait(self, future: _Future[Any], timeout: float | None) -> None:
+        if self._is_running_here():
+            if timeout is None:
+                self._run(future)
+        elif self._demand is None:
+            self.graph._live.require_spare_slot()
+
+    def _run(self, future: _Future[Any]) -> None:
+        if self._initialize and not hasattr(self._initialized, "done"):
+            self._run_initializer(self._initialize)
+        task = self._unstarted.pop(future, None)
+        if task is None:
+            return
+        future._pool = None
+        if not future.set_running_or_notify_cancel():
+            return
+        variables, fn, args, kwargs = task
+        try:
+            result = variables.run(fn, *args, **kwargs)
+        except BaseException as exception:
+            _core.keep_if_interrupt(exception)
+            future.set_exception(exception)
+            del future, task, args, kwargs  # the traceback keeps this frame
+        else:
+            future.set_result(result)
+
+    def _fail(self, message: Any, exception: BaseException) -> None:
+        """Only an interrupt between the lines of _run, or in a done callback, comes here."""
+        self._unstarted.pop(message, None)
+        if not message.done():
+            message.set_exception(exception)
+
+    def _run_initializer(self, initialize: Callable[[], object]) -> None:
+        self._initialized.done = True
+        try:
+            if not self._is_broken:
+                initialize()
+        except BaseException as exception:
+            logging.getLogger("concurrent.futures").critical(
+                "Exception in initializer:", exc_info=True
+            )
+            with self._lock:
+                self._is_broken = True
+            for future in self._take_unstarted():
+                if future.set_running_or_notify_cancel():
+                    broken = BrokenThreadPool("an initializer failed, so the task was not run")
+                    broken.__cause__ = exception
+                    future.set_exception(broken)
+
+    def _take_unstarted(self) -> Iterator[_Future[Any]]:
+        for future in list(self._unstarted):
+            if self._unstarted.pop(future, None):
+                future._pool = None
+                yield future
+
+    def shut_down(self, wait: bool, cancel_futures: bool) -> None:
+        if _core.stopped():
+            return
+        with self._lock:
+            first_time, self._is_shut_down = not self._is_shut_down, True
+        if cancel_futures:
+            for future in self._take_unstarted():
+                future.cancel()
+                future.set_running_or_notify_cancel()
+        if first_time:
+            self.graph._when_idle(self._finish)
+        if wait:
+            if self._is_running_here():
+                raise RuntimeError("a task cannot wait for its own executor: pass wait=False")
+            if not self.graph._core.idle():
+                self.graph._live.require_spare_slot()
+            self._drained.wait(None)
+
+    def _finish(self) -> None:
+        if self._demand:
+            self._demand.release()
+        self._drained.set()
+
+
+def _finish_all() -> None:
+    while pools := [pool for ref in _pools.valuerefs() if (pool := ref())]:
+        for pool in pools:
+            pool.shut_down(wait=True, cancel_futures=False)
+            _pools.pop(id(pool), None)
+
+
+_process.before_exit.append(_finish_all)
+
+
+class ArenaExecutor(Executor):
+    """Takes the place of ThreadPoolExecutor, with the tasks run in an arena.
+
+    Without an arena it makes its own, and `max_workers` tasks run at once even on fewer CPUs.
+    The threads are oneTBB's and move between executors, so `initializer` runs once on each
+    thread that comes, which may be more than `max_workers` times.
+    """
+
+    def __init__(
+        self,
+        max_workers: int | None = None,
+        *,
+        arena: TaskArena | None = None,
+        initializer: Callable[..., object] | None = None,
+        initargs: Iterable[Any] = (),
+        thread_name_prefix: str = "",
+    ) -> None:
+        check_arena(arena)
+        if initializer is not None:
+            _checks.function("initializer", initializer)
+        if max_workers is None:
+            max_workers = arena.max_concurrency() if arena else min(32, default_limit() + 4)
+        self._max_workers = _checks.within("max_workers", max_workers, 1)  # Dask reads this
+        demand = None
+        if arena is None:
+            demand = Demand("max_workers", self._max_workers)
+            arena = own_arena(self._max_workers, 0, thread_name_prefix or "executor")
+        else:
+            warn_if_too_few_slots("max_workers", self._max_workers, arena)
+        arguments = tuple(initargs)
+        initialize = (lambda: initializer(*arguments)) if initializer else None
+        self._pool = _Pool(arena, self._max_workers, demand, initialize)
+        weakref.finalize(self, self._pool.shut_down, False, False).atexit = False
+
+    @property
+    def arena(self) -> TaskArena:
+        """The arena in which the tasks run, for observers."""
+        return self._pool.graph.arena
+
+    def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
+        """Schedules `fn(*args, **kwargs)` in a copy of the caller's context variables.
+
+        Tasks start in this order. From inside one, an untimed `result()` of a task that has not
+        started runs it on the spot.
+        """
+        return self._pool.submit((contextvars.copy_context(), fn, args, kwargs))
+
+    def map(
+        self,
+        fn: Callable[..., R],
+        *iterables: Iterable[Any],
+        timeout: float | None = None,
+        chunksize: int = 1,
+        buffersize: int | None = None,
+    ) -> Iterator[R]:
+        """Yields `fn`'s results in order. With `buffersize`, only that many are submitted ahead."""
+        if buffersize is not None:
+            buffersize = _checks.within("buffersize", buffersize, 1)
+        deadline = None if timeout is None else time.monotonic() + timeout
+        submitted = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
+        futures = collections.deque(itertools.islice(submitted, buffersize))
+
+        def results() -> Iterator[R]:
+            try:
+                while futures:
+                    futures[0].exception(None if deadline is None else deadline - time.monotonic())
+                    futures.extend(itertools.islice(submitted, 1))
+                    yield futures.popleft().result()
+            finally:
+                for future in futures:
+                    future.cancel()
+
+        return results()
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        """Refuses new tasks, and optionally cancels the unstarted ones and waits for the rest."""
+        self._pool.shut_down(wait, cancel_futures)
+
+    def __repr__(self) -> str:
+        return f"<pytbbobs.ArenaExecutor max_workers={self._max_workers}>"

@@ -1,0 +1,91 @@
+"""An initialised arena, shared by every object that uses it."""
+
+import dataclasses
+import threading
+import weakref
+from typing import TYPE_CHECKING, Any
+
+from pytbbobs import _core, _registry
+from pytbbobs._constraints import ANYWHERE, Constraints, cpus_of, is_pinned, placement_of
+
+if TYPE_CHECKING:
+    from pytbbobs._arena import TaskArena
+
+PRIORITIES = ("low", "normal", "high")
+
+_this_thread = threading.local()
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    constraints: Constraints
+    concurrency: int
+    reserved_slots: int
+    priority: str = "normal"
+    leave_policy: str = "automatic"
+    name: str | None = None
+
+
+class LiveArena(_core.Arena):
+    scheduler_started = False
+
+    def __init__(self, settings: Settings | None, *, explicit: bool) -> None:
+        """Without settings, the calling thread's implicit arena."""
+        if settings is None:
+            super().__init__()
+            settings = Settings(Constraints(), self.concurrency, self.reserved_slots)
+            self.cpus = cpus_of(ANYWHERE)
+        else:
+            placement = placement_of(settings.constraints)
+            self.cpus = cpus_of(placement)
+            super().__init__(
+                *placement,
+                settings.concurrency,
+                settings.reserved_slots,
+                PRIORITIES.index(settings.priority),
+                settings.leave_policy == "fast",
+                is_pinned(placement),
+            )
+        LiveArena.scheduler_started = True
+        self.settings = settings
+        self.explicit = explicit  # made by the user, not by oneTBB or by this library
+        self.owner: weakref.ref[TaskArena] | None = None
+        self.observers: dict[int, _core.Observer] = {}
+        self.handle = self.publish()
+        _registry.add(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "handle") and _core and not _core.stopped():
+            for observer in list(self.observers.values()):
+                observer._stop_entries()
+            _registry.depart(self)
+
+    def _describe(self) -> dict[str, Any]:
+        default_name = "implicit arena" if self.implicit else "arena"
+        return {
+            "type": "arena",
+            "id": self.id,
+            "name": self.settings.name or f"{default_name} {self.id}",
+            "concurrency": self.concurrency,
+            "reserved_slots": self.reserved_slots,
+            "explicit": self.explicit,
+            "thread_limit": _core.thread_limit(),
+            "cpus": list(self.cpus),
+        }
+
+
+def current() -> LiveArena:
+    """The arena that this thread is in: its implicit one, if no other."""
+    live: LiveArena | None = _core.current_arena()
+    if live is None:
+        live = _this_thread.implicit = LiveArena(None, explicit=False)
+    return live
+
+
+def current_explicit() -> LiveArena | None:
+    live: LiveArena | None = _core.current_arena()
+    return live if live is not None and live.explicit else None
+
+
+def forget_implicit() -> None:
+    _this_thread.implicit = None

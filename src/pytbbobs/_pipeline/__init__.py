@@ -1,0 +1,1 @@
+"""Bounded pipelines of Python functions, on a flow graph."""

@@ -1,0 +1,240 @@
+"""The public class."""
+
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from typing import Any, Generic, Self, TypeVar, overload
+
+from pytbbobs import _checks, _live_arena
+from pytbbobs._arena import TaskArena, check_arena, public_arena, warn_if_too_few_slots
+from pytbbobs._control import default_limit, hard_limit
+from pytbbobs._native import Native
+from pytbbobs._pipeline.plan import Plan, Stage
+from pytbbobs._pipeline.run import IN_FULL, Run
+from pytbbobs._progress import Progress
+from pytbbobs.flow._body_nodes import check_iterable
+from pytbbobs.flow._errors import Failure
+from pytbbobs.flow._graph import Graph
+from pytbbobs.flow._stats import Stats
+
+T = TypeVar("T", covariant=True)
+U = TypeVar("U")
+OnError = Callable[[Failure], object] | None
+
+
+class Pipeline(Generic[T]):
+    """Passes a source's items through stages that run in parallel, with bounded memory.
+
+    Add stages, and then read the results once, with `for`, `async for` or `run()`. Leaving the
+    loop early stops the work; `with` also waits for the calls that are still running.
+
+    Args:
+        source: An iterable or async iterable. One thread reads it, not the consumer's.
+        arena: Where stages run. By default the pipeline makes an arena that is big enough.
+        ordered: Whether results keep the source's order, or come as they are finished.
+        max_in_flight: The most items between the source and the consumer. By default, four
+            times the stages' summed concurrency.
+        progress: Whether to show a count of results while standard error is a terminal.
+    """
+
+    def __init__(
+        self,
+        source: Iterable[T] | AsyncIterable[T],
+        arena: TaskArena | None = None,
+        ordered: bool = True,
+        max_in_flight: int | None = None,
+        *,
+        progress: bool = False,
+    ) -> None:
+        if not isinstance(source, AsyncIterable):
+            check_iterable("source", source)
+        check_arena(arena)
+        if max_in_flight is not None:
+            max_in_flight = _checks.within("max_in_flight", max_in_flight, 1)
+        enclosing = _live_arena.current_explicit()
+        self._plan = Plan(
+            source, arena, enclosing and public_arena(enclosing), bool(ordered), max_in_flight
+        )
+        self._shows_progress = progress
+        self._run: Run | None = None
+        self._unused = [True]  # popped, so that only one thread can start the run
+
+    @overload
+    def map(
+        self,
+        fn: Callable[[T], Awaitable[U]],
+        concurrency: int | None = None,
+        arena: TaskArena | None = None,
+        on_error: OnError = None,
+        name: str | None = None,
+    ) -> "Pipeline[U]": ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[T], U],
+        concurrency: int | None = None,
+        arena: TaskArena | None = None,
+        on_error: OnError = None,
+        name: str | None = None,
+    ) -> "Pipeline[U]": ...
+    @overload
+    def map(
+        self,
+        fn: Native,
+        concurrency: int | None = None,
+        arena: TaskArena | None = None,
+        on_error: OnError = None,
+        name: str | None = None,
+    ) -> "Pipeline[Any]": ...
+    def map(
+        self,
+        fn: object,
+        concurrency: int | None = None,
+        arena: TaskArena | None = None,
+        on_error: OnError = None,
+        name: str | None = None,
+    ) -> "Pipeline[Any]":
+        """Adds a stage that replaces each item with `fn(item)`, and returns this pipeline.
+
+        Args:
+            fn: A function, an `async def` function or a native body.
+            concurrency: The most calls at once. By default, the arena's concurrency.
+            arena: Where this stage runs, if not in the pipeline's arena.
+            on_error: Gets a `flow.Failure` for each item that raises; the others go on. Without
+                it, the consumer gets the exception.
+            name: For statistics, traces and notes on exceptions. By default, the function's.
+        """
+        return self._add(Stage("map", fn, concurrency, arena, on_error, name))
+
+    def filter(
+        self,
+        fn: Callable[[T], object] | Native,
+        concurrency: int | None = None,
+        arena: TaskArena | None = None,
+        on_error: OnError = None,
+        name: str | None = None,
+    ) -> Self:
+        """Adds a stage that keeps the items for which `fn(item)` is true. See `map`."""
+        return self._add(Stage("filter", fn, concurrency, arena, on_error, name))
+
+    def flat_map(
+        self,
+        fn: Callable[[T], Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]],
+        concurrency: int | None = None,
+        arena: TaskArena | None = None,
+        on_error: OnError = None,
+        name: str | None = None,
+    ) -> "Pipeline[U]":
+        """Adds a stage that replaces each item with those of `fn(item)`. See `map`.
+
+        The call and its first item run in parallel. The rest are read lazily, one iterable
+        after another.
+        """
+        _checks.function("the flat_map stage", fn)
+        added: Pipeline[Any] = self._add(Stage("flat_map", fn, concurrency, arena, on_error, name))
+        return added
+
+    def batch(self, size: int, name: str | None = None) -> "Pipeline[list[T]]":
+        """Adds a stage that gathers items into lists of `size`. The last may be shorter."""
+        size = _checks.within("the batch size", size, 1)
+        added: Pipeline[Any] = self._add(Stage("batch", name=name, batch_size=size))
+        return added
+
+    def _add(self, stage: Stage) -> Self:
+        if not self._unused:
+            raise RuntimeError("a stage cannot be added to a pipeline that has been started")
+        if isinstance(stage.function, Native):
+            stage.function._as_body(filters=stage.kind == "filter")
+        elif stage.kind != "batch":
+            _checks.function(f"the {stage.kind} stage", stage.function)
+        if stage.on_error is not None:
+            _checks.function("on_error", stage.on_error)
+        _checks.text_or_none("name", stage.name)
+        check_arena(stage.arena)
+        if stage.is_async and stage.arena:
+            raise ValueError("an async stage runs on an event loop, so it cannot take an arena")
+        if stage.concurrency is not None:
+            arena = stage.arena or self._plan.arena
+            most = 2**31 - 1
+            if not arena and not stage.is_async:
+                most = hard_limit() - default_limit() - self._plan.threads_asked_for()
+            stage.concurrency = _checks.within("concurrency", stage.concurrency, 1, most)
+            if arena and not stage.is_async:
+                warn_if_too_few_slots("concurrency", stage.concurrency, arena)
+        self._plan.stages.append(stage)
+        self._run = None
+        return self
+
+    def _built(self) -> Run:
+        self._run = self._run or Run(self._plan)
+        return self._run
+
+    def _claim(self) -> Run:
+        run = self._built()
+        try:
+            self._unused.pop()
+        except IndexError:
+            raise RuntimeError(
+                "this pipeline has already been run or closed, and its source is used: make a "
+                "new Pipeline"
+            ) from None
+        return run
+
+    @property
+    def graph(self) -> Graph:
+        """The flow graph underneath, for the stages added so far."""
+        return self._built().graph
+
+    def stats(self) -> Stats:
+        """Each stage's counts. May be read while the pipeline runs."""
+        return self.graph.stats()
+
+    def _progress(self) -> Progress:
+        try:
+            return Progress(len(self), "items")
+        except TypeError:
+            return Progress(None, "items")
+
+    def __iter__(self) -> Iterator[T]:
+        results = self._claim().results()
+        return self._progress().follow(results) if self._shows_progress else results
+
+    def __aiter__(self) -> AsyncIterator[T]:
+        results = self._claim().async_results()
+        return self._progress().follow_async(results) if self._shows_progress else results
+
+    def run(self) -> None:
+        """Runs the pipeline to its end for its effects, and discards the results."""
+        for _ in self:
+            pass
+
+    def _stop(self) -> Run:
+        run = self._built()
+        self._unused.clear()
+        run.close()
+        return run
+
+    def close(self) -> None:
+        """Stops the work, and waits for the calls that are running, but not for a blocked source."""
+        self._stop().wait(IN_FULL)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self._stop().wait_async(IN_FULL)
+
+    def __len__(self) -> int:
+        """The number of results, where the source's length and the stages settle it."""
+        return self._plan.length()
+
+    def __bool__(self) -> bool:
+        return True
+
+    def __repr__(self) -> str:
+        stages = [stage.name or stage.kind for stage in self._plan.stages]
+        return f"<pytbbobs.Pipeline {' >> '.join(['source', *stages])}>"

@@ -1,0 +1,227 @@
+"""One run of a pipeline: its graph, the thread that reads its source, and its end."""
+
+import contextlib
+import threading
+import time
+from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pytbbobs import _core
+from pytbbobs._arena import own_arena
+from pytbbobs._control import Demand, default_limit
+from pytbbobs._pipeline.plan import Plan
+from pytbbobs._pipeline.segment import END, STARVED, Segment
+from pytbbobs.flow._body_nodes import start_source
+from pytbbobs.flow._graph import Graph
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from pytbbobs._pipeline.event_loop import EventLoop
+
+# How long the end of a run waits, in seconds: for running stages, and for a source in mid-read.
+Patience = tuple[float | None, float]
+AFTER_FAILURE: Patience = (0.05, 0.05)
+AFTER_BREAK: Patience = (1.0, 0.25)
+IN_FULL: Patience = (None, 0.25)
+
+
+class Run:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self._threads = plan.threads_asked_for()
+        outer = plan.arena or plan.enclosing_arena
+        default = outer.max_concurrency() if outer else default_limit()
+        if outer is None or self._threads:
+            Demand("concurrency", self._threads).release()  # refuses too many before anything runs
+            outer = own_arena(default + self._threads, 1, "pipeline")
+        self.graph = Graph(outer, "pipeline")
+        self._generators: list[Generator[Any, None, None]] = []
+        self._segments = self._build(default)
+        self._loop: EventLoop | None = None
+        self._reader: threading.Thread | None = None
+        self._held: list[object] = []  # stand-ins and extra threads, until the graph is idle
+        self._stopped = _core.Latch()
+        self._lock = threading.RLock()
+        self._started = self._closed = False
+
+    def _build(self, default: int) -> list[Segment]:
+        plan, graph = self._plan, self.graph
+        credits = iter(plan.credits(default))
+        shared = (plan.ordered, self._event_loop)
+        segments = [Segment(graph, next(credits), *shared, plan.variables, name="source")]
+        for stage in plan.stages:
+            upstream = segments[-1]
+            live = stage.arena._activate() if stage.arena else None
+            graph._stage_arenas += [live] if live else []
+            name = stage.name
+            if stage.kind != "batch":
+                part = upstream.add(stage, plan.concurrency_of(stage, default), live)
+                if stage.kind != "flat_map":
+                    continue
+                name = f"{part.name} (reading)"
+            segment = Segment(
+                graph, next(credits), *shared, stage.variables, name=name, stage=stage, live=live
+            )
+            self._generators.append(
+                segment.batches(upstream, stage.batch_size)
+                if stage.kind == "batch"
+                else segment.expansions(upstream, part)
+            )
+            upstream.seal(segment)
+            segments.append(segment)
+        segments[-1].seal(None)
+        return segments
+
+    def _event_loop(self) -> "EventLoop":
+        assert self._loop
+        return self._loop
+
+    def _start(self, loop: "asyncio.AbstractEventLoop | None") -> None:
+        plan, first = self._plan, self._segments[0]
+        source = plan.source
+        is_async = isinstance(source, AsyncIterable) and not (
+            loop is None and isinstance(source, Iterable)
+        )
+        with self._lock:
+            if self._closed:
+                raise RuntimeError("the pipeline has been closed")
+            self._started = True
+            self.graph._async_reservations = 1
+            self.graph._update_reservations()
+            self._held += [Demand("concurrency", self._threads), self.graph._attend()]
+            if is_async or any(stage.is_async for stage in plan.stages):
+                from pytbbobs._pipeline.event_loop import EventLoop
+
+                self._loop = EventLoop(loop)
+            for segment, generator in zip(self._segments[1:], self._generators, strict=True):
+                segment.feeder.start(generator)
+            if is_async:
+                first.feeder.start(self._event_loop().read(source, STARVED, first.feeder.wake))
+            elif type(source) in (list, tuple, range):
+                start_source(first.feeder, source)
+            else:
+                self._reader = threading.Thread(
+                    target=plan.variables.copy().run,
+                    args=(self._read_source,),
+                    name="pipeline source",
+                    daemon=True,
+                )
+                self._reader.start()
+
+    def _read_source(self) -> None:
+        first = self._segments[0]
+        try:
+            iterator = iter(self._plan.source)
+        except BaseException as exception:
+            first.failure = exception
+            first.head._fail(None, exception)
+            return
+        try:
+            first.feeder.pump(iterator)
+        finally:
+            if isinstance(iterator, Generator):
+                iterator.close()
+
+    def results(self) -> Generator[Any, None, None]:
+        last, patience = self._segments[-1], IN_FULL
+        try:
+            self._start(None)
+            yield from last.outlet
+            self._finish()
+        except GeneratorExit:
+            patience = AFTER_BREAK
+            raise
+        except Exception:
+            patience = AFTER_FAILURE
+            raise
+        finally:
+            self.close()
+            self.wait(patience)
+
+    async def async_results(self) -> AsyncGenerator[Any, None]:
+        import asyncio
+
+        last, loop, ready = self._segments[-1], asyncio.get_running_loop(), asyncio.Event()
+
+        def wake() -> None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                loop.call_soon_threadsafe(ready.set)
+
+        self.graph._core.keep(wake)
+        try:
+            self._start(loop)
+            turn_ends = 0.0
+            while (item := last.poll(wake)) is not END:
+                if item is STARVED:
+                    await ready.wait()
+                    ready.clear()
+                    continue
+                yield item
+                del item
+                if time.monotonic() > turn_ends:
+                    await asyncio.sleep(0)
+                    turn_ends = time.monotonic() + 0.002
+            self._finish()
+        finally:
+            self.close()
+            await self.wait_async(AFTER_FAILURE)
+
+    def _finish(self) -> None:
+        """The outlet has ended: because all is done, or after a failure or a cancellation."""
+        if self.graph.is_cancelled():
+            for exception in self.graph.errors:
+                if not isinstance(exception, Exception):
+                    raise exception
+        elif failure := self._segments[-1].failure:
+            raise failure
+        else:
+            self.close(cancel=False)
+
+    def close(self, cancel: bool = True) -> None:
+        if _core.stopped():
+            return
+        with self._lock:
+            if self._closed:
+                return
+            self._closed = True
+        if cancel:
+            self.graph.cancel()
+        for segment in self._segments:
+            segment.feeder.stop()
+        if self._loop:
+            self._loop.close()
+        if not self._started and isinstance(self._plan.source, Generator):
+            self._plan.source.close()
+        self.graph._async_reservations = 0
+        self.graph._update_reservations()
+        self.graph._when_idle(self._release)
+
+    def _release(self) -> None:
+        try:
+            self._held.clear()
+            for segment in self._segments:
+                segment.outlet.discard()
+            for generator in self._generators:
+                generator.close()
+        finally:
+            self._stopped.set()
+
+    def wait(self, patience: Patience) -> None:
+        if _core.stopped() or self.graph._core.is_running_here():
+            return
+        for_stages, for_source = patience
+        self._stopped.wait(for_stages)
+        for thread in (self._reader, self._loop.thread if self._loop else None):
+            if thread and thread.ident and thread is not threading.current_thread():
+                blocked = thread is not self._reader or self._segments[0].feeder.is_reading()
+                thread.join(for_source if blocked else 1.0)
+
+    async def wait_async(self, patience: Patience) -> None:
+        import asyncio
+
+        if self._loop and not self._loop.thread and self._loop.tasks:
+            await asyncio.wait(set(self._loop.tasks), timeout=patience[0])
+        reading = self._reader is not None and self._reader.is_alive()
+        if not _core.stopped() and (reading or not self._stopped.wait(0)):
+            await asyncio.to_thread(self.wait, patience)

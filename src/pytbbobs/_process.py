@@ -1,0 +1,34 @@
+"""Ties the extension to the interpreter's life: thread set-up and exit."""
+
+import atexit
+import sys
+import threading
+from collections.abc import Callable
+
+from pytbbobs import _core
+
+before_exit: list[Callable[[], None]] = []
+"""Run last to first, while the scheduler still works."""
+
+_installed = threading.local()
+
+
+def _follow_tracing_hooks() -> None:
+    """Gives a native thread what threading.settrace and setprofile give Python's threads."""
+    hooks = (threading.gettrace(), threading.getprofile())
+    if hooks != _installed.__dict__.get("hooks", (None, None)):
+        _installed.hooks = hooks
+        sys.settrace(hooks[0])
+        sys.setprofile(hooks[1])
+
+
+def _shut_down() -> None:
+    try:
+        while before_exit and not _core.stopped():
+            before_exit.pop()()
+    finally:
+        _core.close_exit_gate()
+
+
+_core.start(threading.main_thread().ident or 0, _follow_tracing_hooks)
+atexit.register(_shut_down)

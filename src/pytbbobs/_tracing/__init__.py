@@ -1,0 +1,1 @@
+"""Recording what threads did, storing it, and explaining it."""

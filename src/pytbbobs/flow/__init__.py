@@ -1,0 +1,82 @@
+"""oneTBB's flow graph: nodes that pass Python objects along edges."""
+
+from pytbbobs._native import Native, native
+from pytbbobs._text import publish as _publish
+from pytbbobs.flow._body_nodes import (
+    AsyncNode,
+    ContinueNode,
+    FunctionNode,
+    Gateway,
+    InputNode,
+    MultifunctionNode,
+    serial,
+    unlimited,
+)
+from pytbbobs.flow._buffer_nodes import (
+    BufferNode,
+    OverwriteNode,
+    PriorityQueueNode,
+    QueueNode,
+    SequencerNode,
+    WriteOnceNode,
+)
+from pytbbobs.flow._errors import (
+    DroppedMessageWarning,
+    Failure,
+    GraphStateError,
+    PlacementWarning,
+    SequenceGapWarning,
+)
+from pytbbobs.flow._graph import Graph
+from pytbbobs.flow._node import EMPTY, BodyPort, InputPort, Node, OutputPort, make_edge, remove_edge
+from pytbbobs.flow._routing_nodes import (
+    BroadcastNode,
+    CompositeNode,
+    IndexerNode,
+    JoinNode,
+    LimiterNode,
+    SplitNode,
+)
+from pytbbobs.flow._stats import NodeStats, Stats
+
+__all__ = [
+    "EMPTY",
+    "AsyncNode",
+    "BodyPort",
+    "BroadcastNode",
+    "BufferNode",
+    "CompositeNode",
+    "ContinueNode",
+    "DroppedMessageWarning",
+    "Failure",
+    "FunctionNode",
+    "Gateway",
+    "Graph",
+    "GraphStateError",
+    "IndexerNode",
+    "InputNode",
+    "InputPort",
+    "JoinNode",
+    "LimiterNode",
+    "MultifunctionNode",
+    "Native",
+    "Node",
+    "NodeStats",
+    "OutputPort",
+    "OverwriteNode",
+    "PlacementWarning",
+    "PriorityQueueNode",
+    "QueueNode",
+    "SequenceGapWarning",
+    "SequencerNode",
+    "SplitNode",
+    "Stats",
+    "WriteOnceNode",
+    "make_edge",
+    "native",
+    "remove_edge",
+    "serial",
+    "unlimited",
+]
+
+_publish(globals())

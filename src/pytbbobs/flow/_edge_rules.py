@@ -1,0 +1,57 @@
+"""The edges that oneTBB would accept, and then hang on or never use."""
+
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from pytbbobs.flow._node import InputPort, OutputPort
+
+
+def check_new_edge(start: "OutputPort[Any]", end: "InputPort[Any]") -> None:
+    source, target = start.node, end.node
+    if source.graph is not target.graph:
+        raise ValueError(
+            f"{source!r} and {target!r} are in different graphs: build them in one, or have a "
+            "body call the other graph's try_put"
+        )
+    if end in start._targets:
+        raise ValueError(
+            f"there is already an edge from {source!r} to {target!r}, and a second would deliver "
+            "each message twice"
+        )
+    if _closes_bodiless_cycle(start, end):
+        raise ValueError(
+            f"an edge from {source!r} to {target!r} would close a cycle with no body in it, round "
+            "which a message would go for ever: put a FunctionNode in the cycle"
+        )
+    if not target._reserves or start is source._errors:
+        return
+    if source._reservable is False:
+        raise ValueError(
+            f"a reserving join cannot reserve messages from {source!r}: put a QueueNode between them"
+        )
+    if all(
+        any(feed.node._never_runs_out for feed in [*port._sources, *([start] * (port is end))])
+        for port in target.inputs
+    ):
+        raise ValueError(
+            f"every port of {target!r} would be fed by a node that keeps its value, so it would "
+            "send tuples for ever: feed one port from a QueueNode"
+        )
+
+
+def _closes_bodiless_cycle(start: "OutputPort[Any]", end: "InputPort[Any]") -> bool:
+    if start is start.node._errors or not any(port._passes_on for port in start.node.inputs):
+        return False
+    if end.node is not start.node and not any(port._sources for port in start.node.inputs):
+        return False
+    reached, waiting = {end}, [end]
+    while waiting:
+        port = waiting.pop()
+        if not port._passes_on:
+            continue
+        if port.node is start.node:
+            return True
+        for output in port.node.outputs:
+            waiting += [target for target in output._targets if target not in reached]
+            reached.update(output._targets)
+    return False

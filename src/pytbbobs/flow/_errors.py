@@ -1,0 +1,30 @@
+"""What a graph raises and warns of."""
+
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+if TYPE_CHECKING:
+    from pytbbobs.flow._node import Node
+
+
+class GraphStateError(RuntimeError):
+    """The graph is cancelled, or running, and so cannot do what was asked."""
+
+
+class PlacementWarning(RuntimeWarning):
+    """A graph is used inside a constrained arena, but runs outside it."""
+
+
+class DroppedMessageWarning(RuntimeWarning):
+    """A successor refused a message that its sender does not keep."""
+
+
+class SequenceGapWarning(RuntimeWarning):
+    """A wait ended while a sequencer still held messages behind a missing number."""
+
+
+class Failure(NamedTuple):
+    """A message on which a node raised, as sent to its `errors` port."""
+
+    message: Any
+    exception: Exception
+    node: "Node[Any, Any]"
