@@ -34,7 +34,8 @@ class Run:
         default = outer.max_concurrency() if outer else default_limit()
         if outer is None or self._threads:
             Demand("concurrency", self._threads).release()  # refuses too many before anything runs
-            outer = own_arena(default + self._threads, 1, "pipeline")
+            constraints = outer.constraints if outer else None
+            outer = own_arena(default + self._threads, 1, "pipeline", constraints)
         self.graph = Graph(outer, "pipeline")
         self._generators: list[Generator[Any, None, None]] = []
         self._segments = self._build(default)

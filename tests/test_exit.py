@@ -1,0 +1,76 @@
+import pytest
+from exits import ENDINGS, SITUATIONS, check_exit
+from support import python, script
+
+
+@pytest.mark.parametrize("ending", ENDINGS)
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_exit_in_mid_flight(situation, ending):
+    check_exit([situation], ending)
+
+
+@pytest.mark.parametrize("forever", ["threading.Event().wait()", "any(iter(lambda: 0, 1))"])
+def test_a_body_that_never_ends_is_left_behind(forever):
+    result = script(f"""
+        started = threading.Event()
+        tbb.TaskArena(1, 0).enqueue(lambda: (started.set(), {forever}))
+        started.wait()
+        class Slow:  # keeps the interpreter finalising while the body asks for the GIL
+            def __del__(self, sleep=time.sleep): sleep(0.05)
+        slow = Slow()
+        sys.exit(3)
+    """)
+    assert (result.returncode, result.stderr) == (3, "")
+
+
+def test_a_running_body_finishes_queued_ones_do_not_and_an_executor_does():
+    result = script("""
+        control, started = tbb.GlobalControl(4), threading.Event()
+        g = flow.Graph(tbb.TaskArena(1, 0))
+        def body(number):
+            started.set()
+            while not g.is_cancelled(): time.sleep(0.001)
+            print("body", number)
+        node = flow.FunctionNode(g, 1, body)
+        for number in range(3): node.try_put(number)
+        started.wait()
+        executor = tbb.ArenaExecutor(1)
+        for number in range(3): executor.submit(print, "task", number)
+    """)
+    assert (result.stdout, result.stderr) == ("task 0\ntask 1\ntask 2\nbody 0\n", "")
+
+
+def test_calls_from_atexit_and_del_work_or_raise():
+    result = python("-c", """if True:
+        import atexit
+        def use(when):
+            for call in calls:
+                try: call(); outcome = "works"
+                except RuntimeError as error: outcome = "raises" * ("exiting" in str(error))
+                print(when, outcome)
+        atexit.register(use, "late")
+        import pytbbobs as tbb
+        atexit.register(use, "early")
+        arena, g, group = tbb.TaskArena(), tbb.flow.Graph(), tbb.TaskGroup()
+        node, observer = tbb.flow.FunctionNode(g, 1, abs), tbb.TaskSchedulerObserver(arena)
+        calls = [
+            lambda: arena.execute(int), lambda: node.try_put(1), g.wait_for_all, g.reset,
+            lambda: group.run(int), group.wait, observer.observe, tbb.flow.Graph,
+            lambda: tbb.Pipeline([1]).map(abs).run(), lambda: tbb.ArenaExecutor(1).submit(int),
+        ]
+        class Last:
+            def __del__(self, use=use): use("del"); observer.close(); g.cancel(); arena.terminate()
+        last = Last()
+    """)  # fmt: skip
+    lines = result.stdout.splitlines()
+    assert lines[:20] == ["early works"] * 10 + ["late raises"] * 10
+    assert set(lines[20:]) <= {"del raises"} and (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_failure_that_nobody_waited_for_is_reported_at_exit():
+    result = script("""
+        control, g = tbb.GlobalControl(2), flow.Graph(tbb.TaskArena(1, 0))
+        flow.FunctionNode(g, 1, lambda n: 1 / n).try_put(0)
+        while not g.is_cancelled(): time.sleep(0.001)
+    """)
+    assert result.returncode == 0 and result.stderr.count("ZeroDivisionError") == 1

@@ -1,0 +1,78 @@
+"""Python's own tools on oneTBB's threads."""
+
+import logging
+import os
+import sys
+import threading
+
+import pytest
+from support import on_worker, own_process, script
+
+import pytbbobs as tbb
+
+
+@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer's frames are larger")
+@own_process
+def test_deep_recursion_on_a_worker_is_a_recursion_error():
+    class Deep:
+        def __repr__(self):
+            return repr([self.__class__()])
+
+    def plain():
+        return plain()
+
+    def through_sort(_=None):
+        return sorted([0], key=through_sort)
+
+    def through_waits(_=None):
+        tbb.parallel_for(range(1), through_waits)
+
+    arena = tbb.TaskArena(1, 0)
+    for recurse in (plain, Deep().__repr__, through_sort, through_waits):
+        with pytest.raises(RecursionError):
+            on_worker(arena, recurse)
+
+
+def test_current_thread_and_logging(arena, caplog):
+    def body():
+        logging.warning("hello")
+        return threading.current_thread()
+
+    thread = on_worker(arena, body)
+    assert thread is not threading.current_thread()
+    assert caplog.records[0].threadName == thread.name
+
+
+@pytest.mark.parametrize("install", ["settrace", "setprofile"])
+@own_process
+def test_tracing_hooks_reach_bodies_and_hooks_on_existing_workers(install):
+    class Hook(tbb.TaskSchedulerObserver):
+        def on_scheduler_entry(self, is_worker):
+            pass
+
+    def body():
+        pass
+
+    arena, seen = tbb.TaskArena(1, 0), set()
+    on_worker(arena, body)
+    getattr(threading, install)(lambda frame, *_: seen.add(frame.f_code.co_name))
+    with Hook(arena):
+        on_worker(arena, body)
+    assert {"body", "on_scheduler_entry"} <= seen
+    getattr(threading, install)(None)
+    assert on_worker(arena, getattr(sys, install.replace("set", "get"))) is None
+
+
+def test_a_subinterpreter_gets_a_clear_import_error():
+    result = script("""
+        code = "try: import pytbbobs\\nexcept ImportError as error: print(error, flush=True)"
+        if sys.version_info >= (3, 13):
+            import _interpreters as interpreters
+        else:
+            import _xxsubinterpreters as interpreters
+        interpreter = interpreters.create()
+        interpreters.run_string(interpreter, code)
+        interpreters.destroy(interpreter)
+        print(list(tbb.Pipeline([-1]).map(abs)))
+    """)
+    assert "subinterpreter" in result.stdout and result.stdout.endswith("[1]\n"), result.stderr

@@ -1,0 +1,100 @@
+"""Other libraries, each the real one."""
+
+import warnings
+
+import pytest
+from support import CPUS, barrier, own_process, python, topology_env, two_cpus
+
+import pytbbobs as tbb
+
+
+def test_none_of_them_is_imported_or_needed():
+    result = python(
+        "-c",
+        "import sys; sys.modules['threadpoolctl'] = None; import pytbbobs\n"
+        "print({'dask', 'numba', 'numpy', 'plotly', 'cffi'} & set(sys.modules))",
+    )
+    assert result.stdout == "set()\n"
+
+
+def test_dask_computes_on_the_executor():
+    import dask
+
+    meeting = barrier(5)
+    parts = [dask.delayed(lambda n: (meeting.wait(), n)[1])(n) for n in range(5)]
+    with tbb.ArenaExecutor(5) as executor:
+        assert dask.delayed(sum)(parts).compute(scheduler=executor) == 10
+
+
+@own_process(topology="two-numa")
+def test_the_distributed_plugin_runs_tasks_in_a_constrained_observed_arena():
+    warnings.simplefilter("ignore")
+    from distributed import Client, LocalCluster
+
+    from pytbbobs.distributed import ArenaPlugin
+
+    class Mark(tbb.TaskSchedulerObserver):
+        def on_scheduler_entry(self, is_worker):
+            import threading
+
+            threading.current_thread().observed = True
+
+    def where():
+        import os
+        import threading
+
+        return os.sched_getaffinity(0), hasattr(threading.current_thread(), "observed")
+
+    options = {"host": "127.0.0.1", "dashboard_address": "127.0.0.1:0", "silence_logs": 50}
+    with LocalCluster(n_workers=2, threads_per_worker=2, **options) as cluster:
+        with Client(cluster) as client:
+            plugin = ArenaPlugin(lambda worker: tbb.Constraints(numa_id=worker.name), [Mark])
+            client.register_plugin(plugin)
+            for name in range(2):
+                seen = client.submit(where, workers=[name], pure=False).result()
+                assert seen == ({CPUS[name]}, True)
+            client.unregister_worker_plugin(plugin.name)
+            assert client.submit(where, pure=False).result() == (set(CPUS), False)
+
+
+@own_process
+def test_threadpoolctl_lists_and_limits_onetbb():
+    from threadpoolctl import threadpool_info, threadpool_limits
+
+    def limit():
+        return tbb.GlobalControl.active_value("max_allowed_parallelism")
+
+    [listed] = [pool for pool in threadpool_info() if pool["internal_api"] == "onetbb"]
+    assert listed["num_threads"] == len(CPUS)
+    with threadpool_limits(5, user_api="tbb"):
+        with threadpool_limits(1):
+            assert limit() == 1
+        assert limit() == 5
+    with tbb.ArenaExecutor(3):
+        assert limit() == len(CPUS) + 3
+
+
+@two_cpus
+@pytest.mark.parametrize("imports", ["numba, pytbbobs", "pytbbobs, numba"])
+def test_numba_shares_our_libtbb_but_not_the_callers_arena(imports):
+    source = f"""import {imports}
+import ctypes, os, numpy as np, pytbbobs as tbb
+affinity = ctypes.CDLL(None).sched_getaffinity
+affinity.argtypes = [ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p]
+
+@numba.njit(parallel=True)
+def slots_of_loop(masks):
+    for row in numba.prange(len(masks)):
+        affinity(0, 128, masks[row].ctypes.data)
+    return numba.get_num_threads()
+
+masks = np.zeros((2000, 128), np.uint8)
+arena = tbb.TaskArena(tbb.Constraints(numa_id=1))
+slots_of_loop(masks)
+threads = arena.execute(slots_of_loop, masks)
+print(numba.threading_layer(), tbb.diagnostics()["libtbb"].count("libtbb"))
+print(arena.max_concurrency(), threads)
+"""
+    with topology_env("two-numa") as env:
+        result = python("-c", source, env={**env, "NUMBA_THREADING_LAYER": "tbb"}, cpus=CPUS[:2])
+    assert result.stdout == "tbb 1\n1 2\n", result.stderr

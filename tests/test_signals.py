@@ -1,0 +1,140 @@
+import itertools
+import linecache
+import os
+import signal
+import sys
+import threading
+
+import pytest
+from support import CPUS, Gate, collect, expect, in_thread, mask, own_process
+
+import pytbbobs as tbb
+from pytbbobs import flow
+
+
+def when_main_is_in(function, number=signal.SIGINT):
+    """Sends the signal from another thread, once the main one is on `function`'s blocking line."""
+
+    def is_there():
+        frame = sys._current_frames()[threading.main_thread().ident]
+        line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
+        blocks = function == "spin" or ".wait(" in line or "yield from" in line
+        return frame.f_code.co_name == function and blocks
+
+    def watch():
+        while not is_there():
+            os.sched_yield()
+        os.kill(os.getpid(), number)
+
+    return in_thread(watch)
+
+
+def spin():
+    while True:
+        pass
+
+
+def setup_function():
+    """A shell starts background jobs with SIGINT ignored, and children inherit that."""
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+@pytest.mark.parametrize("timeout", [None, 1000])
+@own_process
+def test_an_idle_wait_is_interrupted_and_the_graph_works_after_reset(timeout):
+    g = flow.Graph()
+    node = flow.FunctionNode(g, 1, abs)
+    results = collect(node)
+    g.reserve_wait()
+    with pytest.raises(KeyboardInterrupt):
+        when_main_is_in("wait_for_all")
+        g.wait_for_all(timeout)
+    g.reset()
+    node.try_put(-1)
+    g.wait_for_all()
+    assert results.drain() == [1]
+
+
+@pytest.mark.parametrize("body", ["python", "builtin", "another graph's", "enqueued"])
+@own_process
+def test_a_wait_that_is_running_bodies_is_interrupted(body):
+    arena = tbb.TaskArena(1)
+    g, other = flow.Graph(arena), flow.Graph(arena)
+    source = flow.InputNode(g, itertools.count())
+    node = source >> flow.FunctionNode(g, 0, abs if body != "python" else lambda _: spin())
+    collect(node.errors)
+    source.activate()
+    if body == "another graph's":
+        flow.FunctionNode(other, 1, lambda _: spin()).try_put(None)
+    if body == "enqueued":
+        tbb.TaskGroup(arena).run(spin)
+    with pytest.raises(KeyboardInterrupt):
+        when_main_is_in("wait_for_all" if body == "builtin" else "spin")
+        g.wait_for_all()
+    assert g.is_cancelled()
+
+
+@pytest.mark.parametrize("hook", ["on_scheduler_entry", "on_scheduler_exit"])
+@pytest.mark.parametrize("call", ["execute", "wait"])
+@own_process
+def test_an_interrupted_hook_reaches_the_caller_and_leaves_no_pin(hook, call):
+    class Pin(tbb.TaskSchedulerObserver):
+        def on_scheduler_entry(self, is_worker):
+            os.sched_setaffinity(0, CPUS[:1])
+
+    def interrupted(self, is_worker):
+        os.sched_setaffinity(0, CPUS[:1])
+        signal.raise_signal(signal.SIGINT)
+
+    setattr(Pin, hook, interrupted)
+    arena = tbb.TaskArena(1)
+    g = flow.Graph(arena)
+    flow.FunctionNode(g, 1, abs).try_put(1)
+    with Pin(arena), pytest.raises(KeyboardInterrupt):
+        arena.execute(int) if call == "execute" else g.wait_for_all()
+    assert mask() == set(CPUS)
+
+
+@own_process
+def test_an_interrupt_ends_nested_waits_on_other_threads():
+    def wait_for_ever():
+        inner = flow.Graph()
+        inner.reserve_wait()
+        inside.set()
+        inner.wait_for_all()
+
+    inside, group = threading.Event(), tbb.TaskGroup(tbb.TaskArena(1, 0))
+    group.enqueue(wait_for_ever)
+    expect(inside)
+    with pytest.raises(KeyboardInterrupt):
+        when_main_is_in("_wait")
+        group.wait()
+    group.run(int)
+    assert group.wait() == "complete"
+
+
+@own_process
+def test_a_pipeline_is_cancelled_and_a_future_is_not():
+    gate = Gate()
+    pipeline = tbb.Pipeline(iter(gate, "never")).map(str)
+    with pytest.raises(KeyboardInterrupt):
+        in_thread(lambda: (expect(gate.entered), when_main_is_in("results")))
+        pipeline.run()
+    assert pipeline.graph.is_cancelled()
+    with tbb.ArenaExecutor(1) as executor:
+        running, waiting = executor.submit(gate, 1), executor.submit(abs, -2)
+        with pytest.raises(KeyboardInterrupt):
+            when_main_is_in("wait")
+            waiting.result()
+        gate.open()
+        assert (running.result(), waiting.result()) == (1, 2)
+
+
+@own_process
+def test_other_handlers_run_during_a_wait_without_cancelling_it():
+    g = flow.Graph()
+    g.reserve_wait()
+    signal.signal(signal.SIGUSR1, lambda *_: g.release_wait())
+    when_main_is_in("wait_for_all", number=signal.SIGUSR1)
+    g.wait_for_all()
+    assert not g.is_cancelled()
