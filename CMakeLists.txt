@@ -18,10 +18,10 @@ python_add_library(_core MODULE WITH_SOABI ${sources})
 target_include_directories(_core PRIVATE src/cpp)
 target_link_libraries(_core PRIVATE pybind11::headers TBB::tbb)
 target_compile_features(_core PRIVATE cxx_std_20)
-target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers)
+target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-plt)
 set_target_properties(_core PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON CXX_SCAN_FOR_MODULES OFF
-  INSTALL_RPATH_USE_LINK_PATH ${PYTBBOBS_SYSTEM_TBB})
+  INTERPROCEDURAL_OPTIMIZATION_RELEASE ON INSTALL_RPATH_USE_LINK_PATH ${PYTBBOBS_SYSTEM_TBB})
 
 if(PYTBBOBS_DEBUG_TBB)
   target_compile_definitions(_core PRIVATE TBB_USE_DEBUG=1)

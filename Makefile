@@ -1,34 +1,80 @@
 # Each interpreter and flavour gets its own environment and build folder under build/.
 PYTHON ?= python3
 FLAVOUR ?= release
-TAG := $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag + sys.abiflags)")
-HOME_DIR := build/$(TAG)-$(FLAVOUR)
-VENV := $(HOME_DIR)/venv
-RUN := $(VENV)/bin/python
-PIP := $(RUN) -m pip install --quiet
-CPP := $(shell find src/cpp -type f)
-BUILD_OPTIONS ?=
+SECONDS ?= 60
+EXITS ?= 100
 
-.PHONY: demo test build
+TAG := $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag + sys.abiflags)")
+PLACE := build/$(TAG)-$(FLAVOUR)
+BIN := $(PLACE)/venv/bin
+PIP := $(BIN)/python -m pip install --quiet
+CPP := $(shell find src/cpp -type f)
+
+DEFINES := -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(CI),ON,OFF)
+runtime = $(shell $(CXX) -print-file-name=$(1))
+ifeq ($(FLAVOUR),asan)
+DEFINES += -Ccmake.define.PYTBBOBS_SANITIZE=address,undefined -Ccmake.define.PYTBBOBS_DEBUG_TBB=ON
+WITH := LD_PRELOAD="$(call runtime,libasan.so) $(call runtime,libstdc++.so)" \
+	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=$(if $(filter %t,$(TAG)),debug,malloc)
+endif
+ifeq ($(FLAVOUR),tsan)
+DEFINES += -Ccmake.define.PYTBBOBS_SANITIZE=thread
+WITH := LD_PRELOAD=$(call runtime,libtsan.so) TSAN_OPTIONS=ignore_noninstrumented_modules=1
+endif
+ifneq ($(FLAVOUR),release)
+DEFINES += -Ccmake.build-type=None -Cinstall.strip=false -Ccmake.define.CMAKE_CXX_FLAGS="-O1 -g1"
+endif
+RUN := $(WITH) $(BIN)/python
+
+.PHONY: demo test build lint docs bench stress exits sanitize wheels installs
 
 demo: build
-	$(RUN) -m pytbbobs demo
+	@$(RUN) -m pytbbobs demo
 
-test: build $(HOME_DIR)/test.group
+test: build $(PLACE)/test.group
 	$(RUN) -m pytest $(TESTS)
 
-build: $(HOME_DIR)/built
+lint: build $(PLACE)/test.group $(PLACE)/lint.group
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(RUN) -m mypy.stubtest pytbbobs._core --mypy-config-file pyproject.toml \
+		--allowlist tools/stubtest-allowlist.txt
+	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp
 
-$(RUN):
-	$(PYTHON) -m venv $(VENV)
+docs: build $(PLACE)/lint.group
+	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
+
+bench: build $(PLACE)/test.group $(PLACE)/bench.group
+	$(RUN) benchmarks/run.py $(SUITES)
+
+stress: build
+	$(RUN) tests/stress.py --seconds $(SECONDS) $(SEEDS)
+
+exits: build $(PLACE)/test.group
+	$(RUN) tests/exits.py $(EXITS)
+
+sanitize:
+	$(MAKE) FLAVOUR=asan test stress
+
+wheels: $(PLACE)/wheels.group
+	$(BIN)/python tools/wheels.py $(VERSIONS)
+
+installs: $(PLACE)/wheels.group
+	$(BIN)/python tools/installs.py $(CASES)
+
+build: $(PLACE)/built
+
+$(BIN)/python:
+	$(PYTHON) -m venv $(PLACE)/venv
 	$(PIP) "pip>=25.1"
 
-$(HOME_DIR)/%.group: pyproject.toml | $(RUN)
+$(PLACE)/%.group: pyproject.toml | $(BIN)/python
 	$(PIP) --group $*
-	touch $@
+	@touch $@
 
 # Editable, so only a change to the C++ needs this; Ninja then rebuilds what changed.
-$(HOME_DIR)/built: $(HOME_DIR)/build.group CMakeLists.txt cmake/onetbb.cmake $(CPP)
-	PATH="$(abspath $(VENV))/bin:$$PATH" $(PIP) --no-build-isolation --editable . \
-		-Cbuild-dir=$(HOME_DIR)/cmake -Ceditable.mode=redirect $(BUILD_OPTIONS)
-	touch $@
+$(PLACE)/built: $(PLACE)/build.group CMakeLists.txt cmake/onetbb.cmake $(CPP)
+	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable . \
+		-Cbuild-dir=$(PLACE)/cmake $(DEFINES)
+	@touch $@

@@ -1,12 +1,14 @@
 import asyncio
+import contextlib
 import contextvars
 import itertools
+import os
 import sys
 import threading
 from concurrent import futures
 
 import pytest
-from support import CPUS, PATIENCE, Gate, Peak, barrier, expect, in_thread, own_process
+from support import CPUS, PATIENCE, Gate, Peak, barrier, expect, in_thread, own_process, script
 
 import pytbbobs as tbb
 
@@ -201,3 +203,32 @@ def test_demand_raises_the_limit_and_steps_aside_for_the_users():
         tbb.ArenaExecutor(0)
     with pytest.warns(tbb.ConcurrencyWarning, match="1 slots"):
         tbb.ArenaExecutor(2, arena=tbb.TaskArena(1))
+
+
+def test_a_task_that_waits_is_not_buried_under_a_later_one():
+    with tbb.ArenaExecutor(2) as executor:
+        for _ in range(200):
+            first = executor.submit(tbb.parallel_for, range(64), lambda _: os.sched_yield())
+            later = [executor.submit(first.result) for _ in range(3)]
+            assert futures.wait(later, PATIENCE).not_done == set()
+
+
+def test_default_pipelines_leave_an_executor_its_workers():
+    meeting = barrier(4)
+    with contextlib.ExitStack() as stack:
+        for _ in range(4):
+            busy = tbb.Pipeline(itertools.count()).filter(lambda n: n == 0)
+            results = iter(stack.enter_context(busy))
+            stack.callback(results.close)
+            next(results)
+        executor = stack.enter_context(tbb.ArenaExecutor(4))
+        assert sorted(executor.map(lambda _: meeting.wait(), range(4))) == [0, 1, 2, 3]
+
+
+def test_tasks_finish_before_atexit_handlers():
+    result = script("""
+        import atexit
+        atexit.register(print, "handler")
+        tbb.ArenaExecutor(1).submit(lambda: (threading.main_thread().join(0.05), print("task")))
+    """)
+    assert result.stdout == "task\nhandler\n"

@@ -394,3 +394,33 @@ def test_cancelling_wait_async_cancels_the_graph(g):
         await g.wait_async()
 
     asyncio.run(main())
+
+
+def test_a_context_variable_set_to_an_equal_value_does_not_reach_the_next_body():
+    def build():
+        variable.set(1)
+        return flow.FunctionNode(g, 1, lambda _: (variable.get(), variable.set(True))[0])
+
+    g = flow.Graph(tbb.TaskArena(1))
+    node = contextvars.Context().run(build)
+    results = collect(node)
+    for _ in range(3):
+        node.try_put(None)
+    g.wait_for_all()
+    assert repr(results.drain()) == "[1, 1, 1]"
+
+
+def test_a_buffer_cannot_feed_a_reserving_join_twice_nor_limiters_follow_without_end(g):
+    queue, join = flow.QueueNode(g), flow.JoinNode(g, 2, "reserving")
+    queue >> join.inputs[0]
+    with pytest.raises(ValueError, match="a buffer of its own"):
+        queue >> join.inputs[1]
+    first = last = flow.LimiterNode(g, 1)
+    for _ in range(499):
+        last = last >> flow.LimiterNode(g, 1)
+    with pytest.raises(ValueError, match="at most 500"):
+        flow.OverwriteNode(g) >> first
+    results = collect(last)
+    assert on_worker(g.arena, lambda: first.try_put(1))
+    g.wait_for_all()
+    assert results.drain() == [1]

@@ -171,3 +171,28 @@ def test_an_isolated_wait_for_outside_work_raises_only_if_nobody_else_can_run_it
     assert tbb.TaskArena(1).execute(start_outside_and_wait_inside) == [True, True]
     with tbb.GlobalControl(2):
         assert tbb.TaskArena(2).execute(start_outside_and_wait_inside) == [None, None]
+
+
+@own_process
+def test_a_task_enqueued_inside_isolate_is_run_by_the_wait():
+    def enqueue_and_wait():
+        group = tbb.TaskGroup()
+        group.enqueue(int)
+        return group.wait()
+
+    assert tbb.TaskArena(1, 0).execute(isolate, enqueue_and_wait) == "complete"
+
+
+def test_another_groups_base_exception_stays_with_that_group():
+    class Stop(BaseException):
+        pass
+
+    def stop():
+        raise Stop
+
+    arena, done = tbb.TaskArena(1), []
+    mine, other = tbb.TaskGroup(arena), tbb.TaskGroup(arena)
+    arena.execute(lambda: (mine.run(done.append, 1), other.run(stop)))
+    assert (mine.wait(), done) == ("complete", [1])
+    with pytest.raises(Stop):
+        other.wait()

@@ -1,5 +1,6 @@
 import asyncio
 import contextvars
+import gc
 import itertools
 import random
 import sqlite3
@@ -8,7 +9,7 @@ import threading
 import time
 
 import pytest
-from support import Gate, Peak, barrier, expect
+from support import Gate, Peak, barrier, expect, own_process
 
 import pytbbobs as tbb
 
@@ -306,3 +307,86 @@ def test_tqdm_knows_the_length():
     output = io.StringIO()
     assert list(tqdm(tbb.Pipeline(range(7)).map(abs), file=output)) == list(range(7))
     assert "7/7" in output.getvalue()
+
+
+@own_process
+def test_an_async_source_may_outlive_its_pipeline():
+    async def main():
+        closing, may_end, ended = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        async def source():
+            try:
+                yield 1
+                await asyncio.Event().wait()
+            finally:
+                closing.set()
+                await may_end.wait()
+                ended.set()
+
+        async for _ in tbb.Pipeline(source()).map(abs):
+            break
+        await closing.wait()
+        await asyncio.wait(
+            asyncio.all_tasks() - {asyncio.current_task()}, return_when="FIRST_COMPLETED"
+        )
+        gc.collect()
+        may_end.set()
+        await ended.wait()
+
+    asyncio.run(main())
+
+
+def test_pipelines_nest_and_say_when_they_would_fill_their_arena(threads):
+    arena, meeting = tbb.TaskArena(2), barrier(2)
+    nested = tbb.Pipeline(range(6), arena).map(lambda n: sum(tbb.Pipeline(range(n)).map(abs)))
+    assert list(nested) == [0, 0, 1, 3, 6, 10]
+
+    def in_the_same_arena(_):
+        meeting.wait()
+        return list(tbb.Pipeline([1], arena).map(abs))
+
+    failures = []
+    results = list(tbb.Pipeline("ab", arena).map(in_the_same_arena, on_error=failures.append))
+    assert results == [[1]] * (2 - len(failures))
+    assert failures and all("another slot" in str(failure.exception) for failure in failures)
+
+
+def test_a_coroutine_that_nothing_would_await_is_refused():
+    with pytest.raises(TypeError, match="returned a coroutine"):
+        tbb.Pipeline([1]).filter(lambda n: is_odd(n)).run()
+    with pytest.raises(TypeError, match="on_error cannot be an `async def`"):
+        tbb.Pipeline([1]).map(abs, on_error=is_odd)
+    with pytest.raises(TypeError, match="async def"):
+        tbb.TaskGroup().run(is_odd, 1)
+
+
+def test_expansions_start_in_parallel_and_keep_one_context():
+    meeting, async_meeting = barrier(3), asyncio.Barrier(3)
+
+    def expand(number):
+        token = variable.set(number)
+        meeting.wait()
+        yield from (variable.get() for _ in range(2))
+        variable.reset(token)
+
+    async def expand_async(number):
+        await async_meeting.wait()
+        yield number
+
+    pipeline = tbb.Pipeline(range(3)).flat_map(expand, 3).flat_map(expand_async, 3)
+    assert list(pipeline) == [0, 0, 1, 1, 2, 2]
+
+
+def test_a_falsy_exception_and_a_used_generator_do_not_pass_for_the_end():
+    class Empty(Exception):
+        def __len__(self):
+            return 0
+
+    def fail(_):
+        raise Empty
+
+    until_failure(tbb.Pipeline([1]).map(fail).batch(2), Empty)
+    source = (n for n in range(2))
+    assert list(tbb.Pipeline(source)) == [0, 1]
+    with pytest.raises(RuntimeError, match="used up"):
+        tbb.Pipeline(source)

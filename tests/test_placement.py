@@ -75,11 +75,10 @@ def test_constraints_with_no_cpu_in_common():
     assert arena.execute(mask) == {CPUS[1]}
 
 
-@own_process(topology="two-numa")
-def test_g7_info_follows_the_process_mask():
-    os.sched_setaffinity(0, {CPUS[1]})
+@own_process(topology="two-numa", cpus=CPUS[1:2])
+def test_g7_info_follows_the_process_mask_and_renumbers():
     assert tbb.info.numa_nodes() == [0]
-    assert on_node(0).execute(mask) == {CPUS[1]}
+    assert on_node(0).execute(mask) == set(CPUS)
 
 
 @own_process(topology="two-numa")

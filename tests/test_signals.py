@@ -1,3 +1,5 @@
+import contextlib
+import ctypes
 import itertools
 import linecache
 import os
@@ -18,7 +20,7 @@ def when_main_is_in(function, number=signal.SIGINT):
     def is_there():
         frame = sys._current_frames()[threading.main_thread().ident]
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        blocks = function == "spin" or ".wait(" in line or "yield from" in line
+        blocks = function in ("spin", "<lambda>") or ".wait(" in line or "yield from" in line
         return frame.f_code.co_name == function and blocks
 
     def watch():
@@ -138,3 +140,24 @@ def test_other_handlers_run_during_a_wait_without_cancelling_it():
     when_main_is_in("wait_for_all", number=signal.SIGUSR1)
     g.wait_for_all()
     assert not g.is_cancelled()
+
+
+@own_process
+def test_a_signal_just_before_a_timeout_is_not_lost():
+    gate = Gate()
+    with tbb.ArenaExecutor(1) as executor:
+        future = executor.submit(gate)
+        with pytest.raises(KeyboardInterrupt):
+            when_main_is_in("wait")
+            while True:
+                with contextlib.suppress(TimeoutError):
+                    future.result(0.005)
+        gate.open()
+
+
+@own_process
+def test_a_native_parallel_for_is_interrupted():
+    labs = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(("labs", ctypes.CDLL(None)))
+    with pytest.raises(KeyboardInterrupt):
+        when_main_is_in("<lambda>")
+        tbb.TaskArena(1).execute(tbb.parallel_for, range(2**60), flow.native(labs))

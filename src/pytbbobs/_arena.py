@@ -216,7 +216,12 @@ def live_or_current(arena: TaskArena | None) -> LiveArena:
 
 
 def own_arena(
-    threads: int, reserved_slots: int, name: str, constraints: Constraints | None = None
+    threads: int,
+    reserved_slots: int,
+    name: str,
+    constraints: Constraints | None = None,
+    *,
+    has_demand: bool = True,
 ) -> TaskArena:
     """An arena for an executor or pipeline, by default on the CPUs of the caller's arena."""
     if constraints is None:
@@ -224,8 +229,10 @@ def own_arena(
         constraints = outer.settings.constraints if outer else Constraints()
     constraints = dataclasses.replace(constraints, max_concurrency=threads)
     concurrency_of(constraints)
-    # The thread limit has been raised for these workers; high priority keeps them ours.
-    settings = Settings(constraints, threads, reserved_slots, "high", name=name)
+    # Where the thread limit has been raised for these workers, high priority keeps them ours.
+    settings = Settings(
+        constraints, threads, reserved_slots, "high" if has_demand else "normal", name=name
+    )
     return public_arena(LiveArena(settings, explicit=False))
 
 
@@ -248,7 +255,7 @@ def enqueue_in(
     # oneTBB lends no thread to an arena of several slots that are all reserved.
     if live.reserved_slots == live.concurrency > 1:
         task.attend_while_busy(True)
-    task.run(live, fn, args, kwargs, functools.partial(_report_failure, fn), True)
+    task.run(live, fn, args, kwargs, functools.partial(_report_failure, fn), True, False)
 
 
 def create_numa_task_arenas(

@@ -1,5 +1,6 @@
 """Argument checks, and warnings that point at the user's line."""
 
+import inspect
 import math
 import numbers
 import operator
@@ -31,9 +32,18 @@ def one_of(name: str, value: object, valid: Collection[object]) -> None:
         raise ValueError(f"{name} must be one of {list(valid)}, not {value!r}")
 
 
-def function(name: str, value: object) -> None:
+def any_function(name: str, value: object) -> None:
     if not callable(value):
         raise TypeError(f"{name} must be callable, not {value!r}")
+
+
+def function(name: str, value: object) -> None:
+    any_function(name, value)
+    if getattr(getattr(value, "__code__", None), "co_flags", 0) & inspect.CO_COROUTINE:
+        raise TypeError(
+            f"{name} cannot be an `async def` function, since nothing would await it; only a "
+            "Pipeline's stages can"
+        )
 
 
 def text_or_none(name: str, value: object) -> None:

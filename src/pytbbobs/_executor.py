@@ -2,6 +2,7 @@
 
 import _thread
 import collections
+import contextlib
 import contextvars
 import itertools
 import logging
@@ -22,7 +23,9 @@ from pytbbobs.flow._node import Node
 
 P = ParamSpec("P")
 R = TypeVar("R")
-_Task = tuple[contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]]
+_Task = tuple[
+    "_Future[Any]", contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]
+]
 
 _pools: "weakref.WeakValueDictionary[int, _Pool]" = weakref.WeakValueDictionary()
 
@@ -36,7 +39,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
         latch = self.latch = self.latch or _core.Latch()
         self.release()
         try:
-            latch.wait(timeout)
+            latch.wait(None if timeout is None else max(timeout, 0))
         finally:
             self.acquire()
 
@@ -46,7 +49,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
 
 
 class _Future(Future[R]):
-    def __init__(self, pool: "_Pool") -> None:
+    def __init__(self, pool: "_Pool", ticket: int) -> None:
         # Future.__init__, without its threading.Condition.
         self._condition = _Condition()  # type: ignore[assignment]
         self._state = PENDING
@@ -54,10 +57,11 @@ class _Future(Future[R]):
         self._waiters = []
         self._done_callbacks: list[object] = []
         self._pool: _Pool | None = pool
+        self._ticket = ticket
 
     def result(self, timeout: float | None = None) -> R:
         if (pool := self._pool) and self._state == PENDING:
-            pool.before_wait(self, timeout)
+            pool.before_wait(self._ticket, timeout)
         try:
             return Future.result(self, timeout)
         finally:
@@ -65,12 +69,12 @@ class _Future(Future[R]):
 
     def exception(self, timeout: float | None = None) -> BaseException | None:
         if (pool := self._pool) and self._state == PENDING:
-            pool.before_wait(self, timeout)
+            pool.before_wait(self._ticket, timeout)
         return Future.exception(self, timeout)
 
 
 class _Pool(Node[Any, None]):
-    """A node whose messages are futures. It outlives its executor until they are done."""
+    """A node whose messages are tickets for tasks. It outlives its executor until they are done."""
 
     _kind = "executor"
 
@@ -85,11 +89,13 @@ class _Pool(Node[Any, None]):
         self._concurrency = workers
         self._demand, self._initialize = demand, initialize
         self._initialized = threading.local()
-        self._unstarted: dict[_Future[Any], _Task] = {}
+        self._unstarted: dict[int, _Task] = {}
+        self._tickets = itertools.count()
         self._lock = threading.RLock()
         self._is_shut_down = self._is_broken = False
         self._drained = _core.Latch()
         core = self.graph._core
+        core.isolates_bodies = True
         self._is_running_here = core.is_running_here
         # Nobody waits in the arena, so stand-ins fill the slots that workers cannot.
         core.attend_while_busy(demand is None)
@@ -97,36 +103,39 @@ class _Pool(Node[Any, None]):
         self._put = node.input(0).put
         _pools[id(self)] = self
 
-    def submit(self, task: _Task) -> Future[Any]:
+    def submit(
+        self, fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Future[R]:
         _core.require_running()
-        future: _Future[Any] = _Future(self)
+        ticket = next(self._tickets)
+        future: _Future[R] = _Future(self, ticket)
         with self._lock:
             if self._is_broken:
                 raise BrokenThreadPool("an initializer failed, so the executor is not usable")
             if self._is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
-            self._unstarted[future] = task
-            self._put(future)
+            self._unstarted[ticket] = (future, contextvars.copy_context(), fn, args, kwargs)
+            self._put(ticket)
         return future
 
-    def before_wait(self, future: _Future[Any], timeout: float | None) -> None:
+    def before_wait(self, ticket: int, timeout: float | None) -> None:
         if self._is_running_here():
             if timeout is None:
-                self._run(future)
+                self._run(ticket)
         elif self._demand is None:
             self.graph._live.require_spare_slot()
 
-    def _run(self, future: _Future[Any]) -> None:
+    def _run(self, ticket: int) -> None:
         if self._initialize and not hasattr(self._initialized, "done"):
             self._run_initializer(self._initialize)
-        task = self._unstarted.pop(future, None)
+        task = self._unstarted.pop(ticket, None)
         if task is None:
             return
+        future, variables, fn, args, kwargs = task
         future._pool = None
-        if not future.set_running_or_notify_cancel():
-            return
-        variables, fn, args, kwargs = task
         try:
+            if not future.set_running_or_notify_cancel():
+                return
             result = variables.run(fn, *args, **kwargs)
         except BaseException as exception:
             _core.keep_if_interrupt(exception)
@@ -137,9 +146,9 @@ class _Pool(Node[Any, None]):
 
     def _fail(self, message: Any, exception: BaseException) -> None:
         """Only an interrupt between the lines of _run, or in a done callback, comes here."""
-        self._unstarted.pop(message, None)
-        if not message.done():
-            message.set_exception(exception)
+        if task := self._unstarted.pop(message, None):
+            task[0].cancel()
+        _core.report(exception, "an executor's task")
 
     def _run_initializer(self, initialize: Callable[[], object]) -> None:
         self._initialized.done = True
@@ -159,10 +168,10 @@ class _Pool(Node[Any, None]):
                     future.set_exception(broken)
 
     def _take_unstarted(self) -> Iterator[_Future[Any]]:
-        for future in list(self._unstarted):
-            if self._unstarted.pop(future, None):
-                future._pool = None
-                yield future
+        for ticket in list(self._unstarted):
+            if task := self._unstarted.pop(ticket, None):
+                task[0]._pool = None
+                yield task[0]
 
     def shut_down(self, wait: bool, cancel_futures: bool) -> None:
         if _core.stopped():
@@ -196,6 +205,9 @@ def _finish_all() -> None:
 
 
 _process.before_exit.append(_finish_all)
+# Where ThreadPoolExecutor finishes: before atexit handlers, and in multiprocessing's children too.
+with contextlib.suppress(RuntimeError):  # imported during exit
+    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 
 
 class ArenaExecutor(Executor):
@@ -228,7 +240,7 @@ class ArenaExecutor(Executor):
         else:
             warn_if_too_few_slots("max_workers", self._max_workers, arena)
         arguments = tuple(initargs)
-        initialize = (lambda: initializer(*arguments)) if initializer else None
+        initialize = (lambda: initializer(*arguments)) if initializer is not None else None
         self._pool = _Pool(arena, self._max_workers, demand, initialize)
         weakref.finalize(self, self._pool.shut_down, False, False).atexit = False
 
@@ -243,7 +255,7 @@ class ArenaExecutor(Executor):
         Tasks start in this order. From inside one, an untimed `result()` of a task that has not
         started runs it on the spot.
         """
-        return self._pool.submit((contextvars.copy_context(), fn, args, kwargs))
+        return self._pool.submit(fn, args, kwargs)
 
     def map(
         self,

@@ -7,6 +7,13 @@ from pytbbobs import _core, _process
 _unseen: "weakref.WeakValueDictionary[int, Failures]" = weakref.WeakValueDictionary()
 
 
+def add_note(exception: BaseException, note: str) -> None:
+    """As BaseException.add_note, which a frozen dataclass refuses, but never twice."""
+    notes = exception.__dict__.setdefault("__notes__", [])
+    if note not in notes:
+        notes.append(note)
+
+
 class Failures:
     """Goes to sys.unraisablehook if nobody has looked by the time it is dropped."""
 

@@ -7,7 +7,7 @@ from typing import Any, ParamSpec, Self
 
 from pytbbobs import _checks, _core
 from pytbbobs._arena import TaskArena, check_arena, live_or_current
-from pytbbobs._failures import Failures
+from pytbbobs._failures import Failures, add_note
 from pytbbobs._live_arena import LiveArena
 from pytbbobs._native import Native
 
@@ -58,7 +58,7 @@ class TaskGroup:
     ) -> None:
         _checks.function("fn", fn)
         self._round.used = True
-        self._core.run(live_or_current(self._arena), fn, args, kwargs, self._fail, enqueued)
+        self._core.run(live_or_current(self._arena), fn, args, kwargs, self._fail, enqueued, True)
 
     def _fail(self, exception: BaseException) -> None:
         with self._lock:
@@ -90,7 +90,7 @@ class TaskGroup:
         try:
             finished = self._core.wait(timeout, preferred, False)
         finally:
-            if finished or (not _core.stopped() and self._core.idle()):
+            if finished := finished or (not _core.stopped() and self._core.idle()):
                 self._end(awaited)
         if not finished:
             raise TimeoutError(f"the task group was still running after {timeout} seconds")
@@ -107,7 +107,7 @@ class TaskGroup:
             self._previous, self._round = awaited, _Round()
             if len(awaited.exceptions) > 1:
                 first, second, *rest = awaited.exceptions
-                first.add_note(f"{1 + len(rest)} more of the group's tasks failed, as {second!r}")
+                add_note(first, f"{1 + len(rest)} more of the group's tasks failed, as {second!r}")
 
     def __enter__(self) -> Self:
         return self

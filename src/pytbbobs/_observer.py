@@ -14,7 +14,11 @@ from pytbbobs._live_arena import LiveArena
 _switch = threading.RLock()
 
 
-class _Observing(_core.Observer):
+class _ObserverType(type(_core.Observer)):  # type: ignore[misc]
+    """pybind11's metaclass cannot be imported, so cloudpickle could not send a subclass to Dask."""
+
+
+class _Observing(_core.Observer, metaclass=_ObserverType):
     """What the Python observer and the native one share."""
 
     __arena: TaskArena | None

@@ -193,6 +193,7 @@ void bind_graph(py::module_& module) {
                         graph.cast<Graph&>().set_owner(graph.ptr());
                         return graph;
                     })
+        .def_readwrite("isolates_bodies", &Graph::isolates_bodies)
         .def("keep", [](Graph& graph, Ref object) { graph.keep(std::move(object)); })
         .def("connect", &Graph::connect)
         .def("disconnect", &Graph::disconnect)

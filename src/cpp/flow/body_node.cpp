@@ -8,8 +8,9 @@ BodyNode::BodyNode(Graph& graph, const BodySettings& settings, bool needs_python
                    Output::Delivery delivery)
     : Node(graph), lane(graph.lane(settings.arena)),
       limit(settings.concurrency ? settings.concurrency : SIZE_MAX), priority(settings.priority),
-      needs_python(needs_python), variables(graph.keep(settings.variables)),
-      output(*this, delivery), on_failure_(graph.keep(settings.on_failure)) {}
+      rejects(settings.rejecting), needs_python(needs_python),
+      variables(graph.keep(settings.variables)), output(*this, delivery),
+      on_failure_(graph.keep(settings.on_failure)) {}
 
 BodyNode::Outcome BodyNode::deliver(Item& item) {
     output.send(graph.store.share(std::move(item)));
@@ -48,7 +49,7 @@ Lane* QueueingNode::served_lane() const {
 
 bool QueueingNode::offer(const Message& message) {
     QueueLock lock(graph, served_lane());
-    if (rejecting_ && running + queue_.size() >= limit)
+    if (rejects && running + queue_.size() >= limit)
         return false;
     push(Item(message), lock);
     return true;
@@ -61,9 +62,9 @@ void QueueingNode::push(Item&& item, QueueLock& lock) {
     lock.update(*this);
 }
 
-void QueueingNode::offer_room() {
+void BodyNode::offer_room() {
     Graph::Driver driver(graph);
-    announce_room();
+    inputs[0]->announce_room();
 }
 
 void QueueingNode::discard(std::vector<Item>& trash) {

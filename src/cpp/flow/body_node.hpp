@@ -31,12 +31,13 @@ class BodyNode : public Node {
     // For an output that cannot go straight into one successor's queue.
     virtual Outcome deliver(Item& item);
     virtual bool is_sink() const { return !output.connected(); }
-    virtual void after_finish() {}
+    void offer_room();
 
     // These are called under the queue lock.
     virtual bool has_work() const = 0;
+    virtual bool will_attach() const { return needs_python; }
     virtual Item take() = 0;
-    virtual void finish(Outcome, Item& /*output*/, QueueLock&) {}
+    virtual void finish(Outcome, Item& /*output*/, QueueLock&) {} // for sources
     virtual void discard(std::vector<Item>& trash) = 0;
     bool can_run() const { return running < limit && has_work(); }
 
@@ -46,6 +47,7 @@ class BodyNode : public Node {
     Lane& lane;
     const std::size_t limit;
     const int priority;
+    const bool rejects;
     const bool needs_python;
     PyObject* const variables;
     Output output;
@@ -62,11 +64,12 @@ class BodyNode : public Node {
 class QueueingNode : public BodyNode, public Input, public Direct {
   public:
     QueueingNode(Graph& graph, const BodySettings& settings, bool needs_python)
-        : BodyNode(graph, settings, needs_python), Input(static_cast<Node&>(*this)),
-          rejecting_(settings.rejecting) {}
+        : BodyNode(graph, settings, needs_python), Input(static_cast<Node&>(*this)) {
+        queueing_node = this;
+    }
 
     bool offer(const Message& message) override;
-    Direct* direct() override { return rejecting_ ? nullptr : this; }
+    Direct* direct() override { return rejects ? nullptr : this; }
     void push(Item&& item, QueueLock& lock) final;
 
     bool has_work() const final { return !queue_.empty(); }
@@ -74,19 +77,13 @@ class QueueingNode : public BodyNode, public Input, public Direct {
         counters.queued.add_locked(-1);
         return queue_.pop();
     }
-    void after_finish() final {
-        if (rejecting_)
-            offer_room();
-    }
+
     void discard(std::vector<Item>& trash) final;
 
   protected:
     Lane* served_lane() const;
 
   private:
-    void offer_room();
-
-    const bool rejecting_;
     Ring queue_;
 };
 
@@ -104,6 +101,7 @@ class SourceNode : public BodyNode {
     void start(Ref iterator, std::optional<Counting> counting);
 
     bool has_work() const override { return state_ == State::open; }
+    bool will_attach() const final { return !counting_; }
     Item take() final {
         resumed_ = false;
         return {};

@@ -48,6 +48,8 @@ class Graph final : public Work {
     void ring_on_cancel(Doorbell& bell);
     int traverse(visitproc visit, void* arg) const;
 
+    // Keeps a body that waits from running the graph's other bodies meanwhile. Set before use.
+    bool isolates_bodies = false;
     Store store;
     NativeGraph native;
 

@@ -14,6 +14,7 @@ namespace pytbbobs {
 
 class BodyNode;
 class Graph;
+class QueueingNode;
 class Runner;
 
 // Wakes a thread, or calls Python, when something guarded by the graph's queue lock changes.
@@ -34,7 +35,6 @@ struct Lane {
     std::vector<BodyNode*> ready; // by priority; the next to run is last
     int runners = 0;
     bool has_spare = false;
-    bool uses_python = true;   // the last runner to leave was attached
     bool turn_is_over = false; // the spare is to go behind the arena's other work
 
     // Rises with time spent in bodies too brief to be worth a second thread, and falls with
@@ -77,6 +77,7 @@ class QueueLock {
 class Direct {
   public:
     virtual void push(Item&& item, QueueLock& lock) = 0;
+    QueueingNode* queueing_node = nullptr; // if it is one
 
   protected:
     ~Direct() = default;

@@ -26,12 +26,26 @@ template <class... Arguments> Item NativeFunction::call(Arguments... arguments) 
 }
 
 void NativeFunction::run_indexes(std::int64_t first, std::int64_t step, std::int64_t count) const {
-    const Work* work = Seat::here().enclosing_work();
+    Work* work = Seat::here().enclosing_work();
     Detached detached;
     if (takes == Takes::bounds)
         return call(first, first + count).clear();
-    for (std::int64_t done = 0; done < count && !(work && work->cancelled()); ++done)
+    // No Python runs here to notice a signal, but the ticker wakes the main thread's wait.
+    Waiter* waiter = on_main_thread() ? Waiter::innermost() : nullptr;
+    bool was_woken = false;
+    for (std::int64_t done = 0; done < count && !(work && work->cancelled()); ++done) {
         call(first + done * step);
+        if (!waiter || !waiter->woken())
+            continue;
+        was_woken = true;
+        waiter->sleep(std::nullopt); // returns at once, ready for the next tick
+        poll_signals();
+        if (interrupt_pending() && work)
+            if (Attached python; python)
+                work->cancel();
+    }
+    if (was_woken)
+        waiter->wake();
 }
 
 bool NativeNode::fits(const Py_buffer& view) const {

@@ -25,18 +25,19 @@ std::atomic<std::ptrdiff_t> counter_offset{0};
 
 // Takes the place of the graph's own counter, which libtbb reaches only by virtual calls.
 class TaskCounter final : public Vertex {
-    Work& work() {
+    NativeGraph& owner() {
         auto* graph =
             reinterpret_cast<char*>(this) - counter_offset.load(std::memory_order_relaxed);
-        return *reinterpret_cast<NativeGraph*>(graph)->work_;
+        return *reinterpret_cast<NativeGraph*>(graph);
     }
     void reserve(std::uint32_t count) override {
         set_threads_started(true);
+        owner().arena_->stir();
         while (count--)
-            work().hold();
+            owner().work_->hold();
     }
     void release(std::uint32_t count) override {
-        for (Work& counted = work(); count--;)
+        for (Work& counted = *owner().work_; count--;)
             counted.release();
     }
 };
@@ -53,6 +54,9 @@ NativeGraph::NativeGraph(Work& work, Arena& arena) : graph_(task_context()), wor
 // ~graph would enter the arena to wait. Nothing is left to wait for, or to free but this.
 NativeGraph::~NativeGraph() { std::destroy_at(&Access::priorities(graph_)); }
 
-void NativeGraph::move_to(Arena& arena) { Access::arena(graph_) = &arena.native(); }
+void NativeGraph::move_to(Arena& arena) {
+    arena_ = &arena;
+    Access::arena(graph_) = &arena.native();
+}
 
 } // namespace pytbbobs

@@ -25,6 +25,7 @@ class NativeGraph {
         tbb::flow::graph graph_;
     };
     Work* work_;
+    Arena* arena_;
 };
 
 } // namespace pytbbobs

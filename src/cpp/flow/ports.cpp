@@ -69,6 +69,8 @@ bool Output::send(const Message& message) {
 
 bool Output::deliver(const Message& message) {
     tbb::spin_rw_mutex::scoped_lock lock(mutex_, /*write=*/false);
+    if (delivery_ == Delivery::until_taken)
+        has_value_ = true;
     std::size_t accepted = 0;
     for (Edge* edge : edges_) {
         bool taken = edge->offer(message, delivery_ != Delivery::to_each);
@@ -94,6 +96,14 @@ void Output::send_owed(const Message& message) {
             edge->owed_ = !edge->offer(message, true) && !edge->to.reserver();
 }
 
+void Output::forget_value() {
+    std::lock_guard lock(mutex_);
+    has_value_ = false;
+    for (Edge* edge : edges_)
+        if (std::exchange(edge->owed_, false))
+            node.count_drop();
+}
+
 void Output::connect(Edge& edge) {
     {
         std::lock_guard lock(edge.to.mutex_);
@@ -102,7 +112,7 @@ void Output::connect(Edge& edge) {
     }
     std::lock_guard lock(mutex_);
     edge.connected_ = true;
-    edge.owed_ = delivery_ == Delivery::until_taken && node.counters.queued.get() > 0;
+    edge.owed_ = has_value_;
     edges_.push_back(&edge);
     edges_changed();
 }

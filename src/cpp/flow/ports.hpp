@@ -63,6 +63,7 @@ class Output {
     bool send(const Message& message);
     // For `until_taken`: to the successors that have not had it yet.
     void send_owed(const Message& message);
+    void forget_value();
 
     Direct* direct() const { return direct_.load(std::memory_order_acquire); }
     bool connected() const { return connected_.load(std::memory_order_acquire); }
@@ -79,6 +80,7 @@ class Output {
     const Delivery delivery_;
     tbb::spin_rw_mutex mutex_;
     std::vector<Edge*> edges_;
+    bool has_value_ = false; // a new edge is owed it
     std::atomic<Direct*> direct_{nullptr};
     std::atomic<bool> connected_{false};
 };

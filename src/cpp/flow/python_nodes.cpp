@@ -28,6 +28,13 @@ BodyNode::Outcome CallNode::run(Item& item, Runner& runner) {
         ready = item.materialize();
     }
     Ref result = ready && runner.enter(variables) ? call_body(item) : Ref();
+    if (outlet && result && PyCoro_CheckExact(result.get())) {
+        Ref::steal(shielded([&] { return PyObject_CallMethod(result.get(), "close", nullptr); }));
+        result = {};
+        PyErr_SetString(PyExc_TypeError,
+                        "the stage returned a coroutine, which nothing would await: pass the "
+                        "`async def` function itself, or a functools.partial of it");
+    }
     int keep = result && style_ == Style::filter
                    ? shielded([&] { return PyObject_IsTrue(result.get()); })
                    : 0;

@@ -135,6 +135,7 @@ class Overwrite final : public Node, Input {
   private:
     void build() {
         using namespace tbb::flow;
+        output_.forget_value();
         native_ = write_once_ ? std::make_unique<write_once_node<Message>>(graph.native)
                               : std::make_unique<overwrite_node<Message>>(graph.native);
         native_->register_successor(successor_);

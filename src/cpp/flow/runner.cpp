@@ -54,8 +54,13 @@ void Runner::start() {
         if (declining)
             requeue(graph_, *lane_.arena, task(graph_, lane_));
         else if (is_wanted())
-            run_bodies();
+            run_in(graph_.isolates_bodies ? new_region() : region);
     });
+}
+
+void Runner::run_in(Region region) {
+    Frame frame(Frame::Kind::isolate, region);
+    isolated(region, [this] { run_bodies(); });
 }
 
 bool Runner::must_decline() {
@@ -67,7 +72,8 @@ bool Runner::must_decline() {
     if (!foreign && seat_.tasks_open(graph_) <= deepest_nesting)
         return false;
     --seat_.tasks_run;
-    std::this_thread::sleep_for(std::chrono::microseconds(200));
+    if (!foreign)
+        std::this_thread::sleep_for(std::chrono::microseconds(200)); // it may come straight back
     return true;
 }
 
@@ -80,7 +86,7 @@ bool Runner::is_wanted() {
         if (lane_.ready.empty())
             return lane_.has_spare = false;
         brisk = lane_.runners > 0 && lane_.briskness > 0 && ticks() - lane_.last_finish < memory();
-        needs_python = lane_.ready.back()->needs_python || lane_.uses_python;
+        needs_python = lane_.ready.back()->will_attach();
     }
     if (step_back || (brisk && doze())) {
         requeue(graph_, *lane_.arena, task(graph_, lane_));
@@ -141,7 +147,6 @@ inline BodyNode* Runner::take(Item& item, QueueLock& lock) {
 
 void Runner::leave(QueueLock& lock) {
     lane_.last_finish = 0;
-    lane_.uses_python = python_.has_value();
     if (--lane_.runners == 0)
         lock.ring(lane_.runners_gone);
     if (!lane_.ready.empty())
@@ -160,7 +165,8 @@ inline void Runner::account(BodyNode& node, Ticks end, bool counted) {
         interleavings_ = 0;
     }
     interleavings_ += std::exchange(lane_.last_finisher, this) != this;
-    lane_.last_finish = end;
+    lane_.last_finish = body_start_ = end;
+    brisk_ = lane_.briskness > 0;
 }
 
 inline bool Runner::should_yield(Ticks now) {
@@ -182,8 +188,60 @@ void Runner::tidy() {
     body_start_ = ticks();
 }
 
+// Whether the node would be the next one taken anyway, if the item were queued for it.
+inline bool Runner::can_go_straight_to(const QueueingNode* next) const {
+    return next && &next->lane == &lane_ && !next->has_work() && next->running < next->limit &&
+           (lane_.ready.empty() || lane_.ready.back()->priority <= next->priority) &&
+           !graph_.cancelled();
+}
+
+// Runs the body and passes its output on. Returns the next node to run, with its input in `item`.
+inline BodyNode* Runner::run_one(BodyNode& node, Item& item) {
+    std::int64_t waiting = node.counters.queued.get();
+    bool had_input = static_cast<bool>(item);
+    auto outcome = !node.needs_python || attach() ? node.run(item, *this) : BodyNode::Outcome::end;
+    if (stopped()) {
+        item.leak();
+        return nullptr;
+    }
+    Ticks end = ticks();
+    bool counted = had_input || item;
+    if (trace::active() && counted)
+        trace::record({body_start_, end, trace::Kind::call, node.id, lane_.arena->watch().id,
+                       static_cast<std::int32_t>(waiting)});
+
+    bool skips_stages = item.kind() == Item::Kind::hole || item.kind() == Item::Kind::failure;
+    Direct* successor = skips_stages ? node.outlet : node.output.direct();
+    if (item && !successor) {
+        if (item.kind() == Item::Kind::shared || !node.is_sink()) {
+            Graph::Driver driver(graph_, &lane_);
+            outcome = node.deliver(item);
+        }
+        item.clear();
+    }
+
+    QueueLock lock(graph_, &lane_);
+    account(node, end, counted);
+    --node.running;
+    if (!had_input)
+        node.finish(outcome, item, lock);
+    lock.update(node);
+    bool yielding = should_yield(end);
+    if (item && !yielding && can_go_straight_to(successor->queueing_node)) {
+        ++successor->queueing_node->running;
+        if (!lane_.ready.empty())
+            lock.offer_spare(lane_);
+        return successor->queueing_node;
+    }
+    if (item)
+        successor->push(std::move(item), lock);
+    if (!yielding)
+        return take(item, lock);
+    leave(lock);
+    return nullptr;
+}
+
 void Runner::run_bodies() {
-    using Outcome = BodyNode::Outcome;
     Item item;
     BodyNode* node;
     {
@@ -196,53 +254,15 @@ void Runner::run_bodies() {
     turn_ends_ = body_start_ + turn();
     while (node) {
         Watch::catch_up(seat_);
-        if (node->needs_python && !attach())
-            return item.leak();
-        std::int64_t waiting = node->counters.queued.get();
-        bool had_input = static_cast<bool>(item);
-        Outcome outcome = node->run(item, *this);
+        BodyNode* finished = std::exchange(node, run_one(*node, item));
         if (stopped())
             return item.leak();
-        Ticks end = ticks();
-        bool counted = had_input || item;
-        if (trace::active() && counted)
-            trace::record({body_start_, end, trace::Kind::call, node->id, lane_.arena->watch().id,
-                           static_cast<std::int32_t>(waiting)});
-
-        bool skips_stages = item.kind() == Item::Kind::hole || item.kind() == Item::Kind::failure;
-        Direct* successor = skips_stages ? node->outlet : node->output.direct();
-        bool detoured = item && !successor;
-        if (detoured && (item.kind() == Item::Kind::shared || !node->is_sink())) {
-            Graph::Driver driver(graph_, &lane_);
-            outcome = node->deliver(item);
-        }
-        if (detoured)
-            item.clear();
-
-        BodyNode* finished = node;
-        bool brisk;
-        {
-            QueueLock lock(graph_, &lane_);
-            account(*node, end, counted);
-            --node->running;
-            node->finish(outcome, item, lock);
-            lock.update(*node);
-            if (item)
-                successor->push(std::move(item), lock);
-            brisk = lane_.briskness > 0;
-            if (should_yield(end)) {
-                node = nullptr;
-                leave(lock);
-            } else {
-                node = take(item, lock);
-            }
-        }
-        body_start_ = end;
-        finished->after_finish();
+        if (finished->rejects)
+            finished->offer_room();
         if (graph_.store.needs_sweep())
             tidy();
-        if (brisk && python_)
-            expect_gil_handover(end);
+        if (brisk_ && python_)
+            expect_gil_handover(body_start_);
     }
     if (!trash_.empty())
         tidy();

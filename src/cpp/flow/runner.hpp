@@ -29,7 +29,10 @@ class Runner {
     bool must_decline();
     bool is_wanted();
     bool doze();
+    void run_in(Region region);
     void run_bodies();
+    BodyNode* run_one(BodyNode& node, Item& item);
+    bool can_go_straight_to(const QueueingNode* next) const;
     BodyNode* take(Item& item, QueueLock& lock);
     void leave(QueueLock& lock);
     void account(BodyNode& node, Ticks end, bool counted);
@@ -46,6 +49,7 @@ class Runner {
     Ticks turn_ends_ = 0;
     Ticks body_start_ = 0;
     int interleavings_ = 0;
+    bool brisk_ = false;
 };
 
 } // namespace pytbbobs

@@ -3,6 +3,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <thread>
 
 #if defined(__x86_64__)
 #include <x86intrin.h>
@@ -19,6 +20,15 @@ inline Ticks ticks() noexcept {
 #else
     return Clock::now().time_since_epoch().count();
 #endif
+}
+
+// One turn of a spin. Pausing leaves a shared core to its other thread; yielding, a shared CPU.
+inline void relax() noexcept {
+#if defined(__x86_64__)
+    for (int turn = 0; turn < 64; ++turn)
+        _mm_pause();
+#endif
+    std::this_thread::yield();
 }
 
 // Measured over the life of the process, so it sharpens with time.

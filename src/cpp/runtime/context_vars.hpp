@@ -14,7 +14,7 @@ class ContextScope {
     // Reuses the copy that is already entered unless a call has changed it, which is rare.
     // False, with the error indicator set, if memory runs out.
     bool enter(PyObject* original) noexcept {
-        if (original == original_ && unchanged())
+        if (original == original_ && mapping() == first_mapping_)
             return true;
         leave();
         copy_ = Ref::steal(shielded([&] { return PyContext_Copy(original); }));
@@ -22,6 +22,7 @@ class ContextScope {
             return false;
         PyContext_Enter(copy_.get());
         original_ = original;
+        first_mapping_ = mapping();
         return true;
     }
 
@@ -34,15 +35,18 @@ class ContextScope {
     }
 
   private:
-    bool unchanged() noexcept {
-        // An untouched copy shares its original's mapping, and CPython tests for that first.
-        Ref equal = Ref::steal(
-            shielded([&] { return PyContext_Type.tp_richcompare(copy_.get(), original_, Py_EQ); }));
-        if (!equal)
-            PyErr_Clear();
-        return equal.get() == Py_True;
+    // Setting a variable replaces a context's mapping. The collector's hook is the only public
+    // way to see it, as the last thing visited.
+    PyObject* mapping() const noexcept {
+        PyObject* last = nullptr;
+        auto note = [](PyObject* visited, void* found) {
+            return *static_cast<PyObject**>(found) = visited, 0;
+        };
+        PyContext_Type.tp_traverse(copy_.get(), note, &last);
+        return last;
     }
 
+    PyObject* first_mapping_ = nullptr; // the original keeps it alive
     PyObject* original_ = nullptr;
     Ref copy_;
 };

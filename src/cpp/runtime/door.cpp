@@ -5,8 +5,6 @@
 
 #include <unistd.h>
 
-#include <thread>
-
 namespace pytbbobs {
 
 std::atomic<void (*)(Ticks, Ticks)> gil_wait_listener{nullptr};
@@ -43,7 +41,7 @@ void spin_for_handover() {
         return;
     Ticks now = ticks();
     for (Ticks limit = now + 400 * microsecond; now < due && now < limit; now = ticks()) {
-        std::this_thread::yield();
+        relax();
         due = handover_by.load(std::memory_order_relaxed);
     }
 }
@@ -109,8 +107,9 @@ int Attached::count() noexcept { return threads_inside.load(); }
 
 Detached::Detached() noexcept : state_(shielded(PyEval_SaveThread)) { end_handover(); }
 
-Detached::~Detached() {
-    take_gil([this] { PyEval_RestoreThread(state_); });
+void Detached::end() noexcept {
+    if (state_)
+        take_gil([this] { PyEval_RestoreThread(std::exchange(state_, nullptr)); });
 }
 
 void expect_gil_handover([[maybe_unused]] Ticks now) noexcept {

@@ -28,8 +28,10 @@ class Attached {
 class Detached {
   public:
     Detached() noexcept;
-    ~Detached();
+    ~Detached() { end(); }
     Detached(const Detached&) = delete;
+    // Attaches early, once nothing more can block.
+    void end() noexcept;
 
   private:
     PyThreadState* state_;

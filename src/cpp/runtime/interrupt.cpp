@@ -14,7 +14,8 @@ void keep(Ref exception) {
 } // namespace
 
 bool keep_if_interrupt(const Ref& exception) noexcept {
-    if (!on_main_thread() || PyErr_GivenExceptionMatches(exception.get(), PyExc_Exception))
+    auto is = [&](PyObject* type) { return PyErr_GivenExceptionMatches(exception.get(), type); };
+    if (!on_main_thread() || !(is(PyExc_KeyboardInterrupt) || is(PyExc_SystemExit)))
         return false;
     keep(exception);
     return true;

@@ -29,10 +29,10 @@ template <class Ready> bool await_condition(WaitList& list, Deadline deadline, R
     {
         Detached detached;
         while (!ready()) {
-            if (passed(deadline))
-                return false;
             if (stopped() || interrupt_pending())
                 break;
+            if (passed(deadline))
+                return false;
             waiter.spin(60 * microsecond);
             waiter.sleep(deadline);
             if (!ready())

@@ -87,7 +87,7 @@ void Waiter::rearm() noexcept {
 
 void Waiter::spin(Ticks limit) const noexcept {
     for (Ticks end = ticks() + limit; !woken() && ticks() < end;)
-        std::this_thread::yield();
+        relax();
 }
 
 void Waiter::sleep(Deadline deadline) noexcept {
@@ -135,7 +135,7 @@ WaitList::Entry::~Entry() {
 }
 
 void WaitList::wake() noexcept {
-    if (size_.load() == 0)
+    if (empty())
         return;
     std::lock_guard lock(mutex_);
     for (Waiter* waiter : waiters_)

@@ -69,6 +69,7 @@ class WaitList {
         Waiter& waiter_;
     };
     void wake() noexcept;
+    bool empty() const { return size_.load() == 0; }
 
   private:
     std::mutex mutex_;

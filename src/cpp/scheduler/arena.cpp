@@ -85,6 +85,10 @@ Ref Arena::execute(PyObject* callable, PyObject* args, PyObject* kwargs) {
             admission.arrived();
             Frame frame(Frame::Kind::execute, region);
             Watch::catch_up(frame.seat);
+            // Leaving an arena does not block, so the call and the exit hooks share one hold of the
+            // GIL.
+            if (&frame.seat == &caller && !stopped())
+                detached.end();
             Attached python;
             if (!python)
                 return;
@@ -132,13 +136,15 @@ void Arena::Admission::arrived() noexcept {
         arena_.slots_coming_back_ -= std::exchange(held_, 0);
 }
 
-void Arena::require_spare_slot() const {
+void Arena::require_spare_slot() {
     require_outside_hooks();
-    if (Seat::here().slots_held(*watch_) >= slots)
+    const Seat& seat = Seat::here();
+    int held = seat.slots_held(*watch_);
+    if (held > 0 && held + stand_ins.others_idle_inside(seat) >= slots)
         raise(PyExc_RuntimeError,
-              "this wait runs no tasks itself, and its thread holds the arena's only slot, so "
-              "nothing could run them: wait outside the arena, wait without a timeout, or give "
-              "the arena another slot");
+              "this wait runs no tasks itself, and its thread holds the only slot that is left in "
+              "the arena, so nothing could run them: wait outside the arena, wait without a "
+              "timeout, or give the arena another slot");
 }
 
 void Arena::require_outside_hooks() const {

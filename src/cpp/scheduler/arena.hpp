@@ -66,8 +66,16 @@ class Arena : public std::enable_shared_from_this<Arena> {
     };
 
     // Raises if this thread's own slots leave none for another thread to run the work in.
-    void require_spare_slot() const;
+    void require_spare_slot();
     void require_outside_hooks() const;
+
+    // Says that a task is coming, to the waiters that have stopped looking for one.
+    void stir() noexcept {
+        if (resting.empty())
+            return;
+        ++stirs;
+        resting.wake();
+    }
 
     bool has_workers() const { return concurrency > reserved_slots && thread_limit() > 1; }
     Watch& watch() const { return *watch_; }
@@ -77,6 +85,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
     template <class Call> void enter(Seat& seat, Call&& call) {
         if (seat.is_in(*watch_))
             return native_.execute(call);
+        stir(); // a full arena makes a task of the call
         nest(seat, +1);
         native_.execute(call);
         nest(seat, -1);
@@ -97,6 +106,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
     const bool implicit;
     StandIns stand_ins{*this};
     std::atomic<int> stalled_waiters{0};
+    WaitList resting;
+    std::atomic<unsigned> stirs{0};
 };
 
 // The Python object of the arena that this thread is in, if there is one yet.

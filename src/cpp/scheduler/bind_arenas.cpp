@@ -138,7 +138,11 @@ void bind_arenas(py::module_& module) {
         .def_readonly("implicit", &Arena::implicit)
         .def("require_spare_slot", &Arena::require_spare_slot)
         .def("start_phase",
-             [](Arena& arena) { require_running(), arena.native().start_parallel_phase(); })
+             [](Arena& arena) {
+                 require_running();
+                 set_threads_started(true);
+                 arena.native().start_parallel_phase();
+             })
         .def("end_phase", [](Arena& arena, bool fast_leave) {
             using Phase = tbb::task_arena::parallel_phase;
             if (!stopped())
@@ -153,6 +157,7 @@ void bind_arenas(py::module_& module) {
     PyModule_AddFunctions(module.ptr(), functions);
     module.def("current_arena", current_arena);
     module.def("current_slot", tbb::this_task_arena::current_thread_index);
+    module.def("in_task", [] { return Seat::here().enclosing_work() != nullptr; });
     module.def("in_arena_call", [] { return Seat::here().frame != nullptr; });
     module.def("isolate", isolate);
 }

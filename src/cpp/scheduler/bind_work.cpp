@@ -22,16 +22,16 @@ void bind_work(py::module_& module) {
                     })
         .def("run",
              [](Group& group, py::object arena, Ref callable, Ref args, Ref kwargs, Ref on_failure,
-                bool enqueued) {
+                bool enqueued, bool awaited) {
                  group.run(arena.cast<Arena&>(),
-                           {callable, args, kwargs, on_failure, Ref::borrow(arena.ptr()), {}},
-                           enqueued);
+                           {Ref::borrow(arena.ptr()), callable, args, kwargs, on_failure}, enqueued,
+                           awaited);
              })
         .def("run_range",
              [](Group& group, py::object arena, Ref callable, Ref on_failure, std::size_t size,
                 std::size_t grain) {
                  group.run_range(arena.cast<Arena&>(),
-                                 {callable, {}, {}, on_failure, Ref::borrow(arena.ptr()), {}}, size,
+                                 {Ref::borrow(arena.ptr()), callable, {}, {}, on_failure}, size,
                                  grain);
              })
         .def("uncancel", &Group::uncancel);

@@ -44,14 +44,16 @@ void Group::invoke(const Call& task, PyObject* args) {
         trace::record({.start = start, .end = ticks(), .arena = Seat::here().stay->watch->id});
 }
 
-void Group::run(Arena& arena, Call call, bool enqueued) {
+void Group::run(Arena& arena, Call call, bool enqueued, bool awaited) {
     start(arena, call, [&](std::shared_ptr<Call> shared) {
         auto body = [this, task = std::move(shared)](LazyAttach& python) mutable {
             if (attach(python))
                 invoke(*task, task->args.get());
             task.reset();
         };
-        if (enqueued)
+        // An isolated wait never looks at the arena's queue.
+        bool isolated = Seat::here().is_in(arena.watch()) && Seat::here().region() != no_region;
+        if (enqueued && !(isolated && awaited))
             enqueue(*this, arena, std::move(body));
         else
             spawn(*this, arena, std::move(body));

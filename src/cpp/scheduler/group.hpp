@@ -10,13 +10,13 @@ namespace pytbbobs {
 class Group final : public Work {
   public:
     struct Call {
+        Ref arena_owner; // released last, since an argument's __del__ may use the arena
         Ref callable, args, kwargs;
         Ref on_failure; // takes the exception; it also keeps the group's Python objects alive
-        Ref arena_owner;
         Ref variables;
     };
 
-    void run(Arena& arena, Call call, bool enqueued);
+    void run(Arena& arena, Call call, bool enqueued, bool awaited);
     // Calls `call.callable(begin, end)` on parts of [0, size) no larger than `grain`.
     void run_range(Arena& arena, Call call, std::size_t size, std::size_t grain);
     using Work::uncancel;

@@ -81,19 +81,32 @@ Threads& threads = *new Threads;
 } // namespace
 
 int StandIns::wanted() const {
-    return std::min({callers_, arena_.concurrency + callers_inside_, arena_.slots});
+    return std::min({callers_, arena_.concurrency + int(callers_inside_.size()), arena_.slots});
 }
 
-void StandIns::adjust(int callers, int inside) {
+void StandIns::add(int callers, const Seat* inside) {
+    std::lock_guard lock(mutex_);
+    callers_ += callers;
+    if (inside)
+        ++callers_inside_[inside];
+    for (; serving_ < wanted(); ++serving_)
+        threads.send_to(arena_.shared_from_this());
+}
+
+void StandIns::remove(int callers, const Seat* inside) {
     if (stopped())
         return;
     std::lock_guard lock(mutex_);
-    callers_ += callers;
-    callers_inside_ += inside;
-    for (; serving_ < wanted(); ++serving_)
-        threads.send_to(arena_.shared_from_this());
+    callers_ -= callers;
+    if (inside && --callers_inside_[inside] == 0)
+        callers_inside_.erase(inside);
     if (serving_ > wanted())
         waiters_.wake();
+}
+
+int StandIns::others_idle_inside(const Seat& seat) {
+    std::lock_guard lock(mutex_);
+    return static_cast<int>(callers_inside_.size() - callers_inside_.count(&seat));
 }
 
 bool StandIns::dismissed() {
@@ -121,17 +134,20 @@ void StandIns::serve() {
     }
 }
 
-Attendance::Attendance(std::shared_ptr<Arena> attended, int threads, bool caller_inside)
+Attendance::Attendance(std::shared_ptr<Arena> attended, int threads, const Seat* caller_inside)
     : arena(std::move(attended)), threads_(threads), caller_inside_(caller_inside) {
-    arena->stand_ins.adjust(threads_, caller_inside_);
+    arena->stand_ins.add(threads_, caller_inside_);
 }
 
-Attendance::~Attendance() { arena->stand_ins.adjust(-threads_, -caller_inside_); }
+Attendance::~Attendance() { arena->stand_ins.remove(threads_, caller_inside_); }
 
 std::unique_ptr<Attendance> Attendance::for_caller(std::shared_ptr<Arena> arena) {
+    const Seat& seat = Seat::here();
+    // Counted before the check, so that of two callers at least one sees the other.
+    auto attendance =
+        std::make_unique<Attendance>(arena, 0, seat.slots_held(arena->watch()) ? &seat : nullptr);
     arena->require_spare_slot();
-    bool inside = Seat::here().slots_held(arena->watch()) > 0;
-    return std::make_unique<Attendance>(std::move(arena), 1, inside);
+    return std::make_unique<Attendance>(std::move(arena), 1, attendance->caller_inside_);
 }
 
 void end_stand_in_threads() { threads.end_all(); }

@@ -4,17 +4,21 @@
 
 #include "runtime/waiter.hpp"
 
+#include <map>
 #include <memory>
 
 namespace pytbbobs {
 
 class Arena;
+class Seat;
 
 class StandIns {
   public:
     explicit StandIns(Arena& arena) : arena_(arena) {}
-    // `inside` counts the callers that hold a slot while they are idle.
-    void adjust(int callers, int inside);
+    // `inside` is the caller's thread, if it holds a slot while it is idle.
+    void add(int callers, const Seat* inside);
+    void remove(int callers, const Seat* inside);
+    int others_idle_inside(const Seat& seat);
     // Run by a stand-in thread.
     void serve();
 
@@ -25,7 +29,7 @@ class StandIns {
     Arena& arena_;
     std::mutex mutex_;
     int callers_ = 0;
-    int callers_inside_ = 0;
+    std::map<const Seat*, int> callers_inside_;
     int serving_ = 0;
     WaitList waiters_;
 };
@@ -33,7 +37,7 @@ class StandIns {
 // Keeps stand-ins in an arena for as long as it lives.
 class Attendance {
   public:
-    Attendance(std::shared_ptr<Arena> arena, int threads, bool caller_inside);
+    Attendance(std::shared_ptr<Arena> arena, int threads, const Seat* caller_inside);
     ~Attendance();
     Attendance(const Attendance&) = delete;
     // For this thread, which is about to block. Raises if it leaves no slot.
@@ -43,7 +47,7 @@ class Attendance {
 
   private:
     const int threads_;
-    const bool caller_inside_;
+    const Seat* const caller_inside_;
 };
 
 // Ends the idle stand-in threads, for finalize(). Blocks.

@@ -48,9 +48,10 @@ template <class Body> class WorkTask final : public d1::task {
     Body body_;
 };
 
-template <class Body> d1::task& make_task(Work& work, Region region, Body body) {
+template <class Body> d1::task& make_task(Work& work, Arena& arena, Region region, Body body) {
     set_threads_started(true);
     work.hold();
+    arena.stir();
     d1::small_object_allocator allocator;
     return *allocator.new_object<WorkTask<Body>>(allocator, work, region, std::move(body));
 }
@@ -62,21 +63,22 @@ template <class Body> void spawn(Work& work, Arena& arena, Body body) {
     Seat& seat = Seat::here();
     bool inside = seat.is_in(arena.watch());
     Region region = inside ? seat.region() : no_region;
-    submit(detail::make_task(work, region, std::move(body)), arena.native(), task_context(), false);
+    submit(detail::make_task(work, arena, region, std::move(body)), arena.native(), task_context(),
+           false);
     if (!inside || arena.concurrency == 1)
         return;
     // oneTBB lets a spawn miss a worker that is just falling asleep, trusting the spawner to get
     // to the task. A spawner that blocks never does, so announce it again after a fence.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    submit(detail::make_task(work, region, [](LazyAttach&) {}), arena.native(), task_context(),
-           false);
+    submit(detail::make_task(work, arena, region, [](LazyAttach&) {}), arena.native(),
+           task_context(), false);
 }
 
 // Behind the arena's other work, without the extra thread that enqueue() would bring in.
 template <class Body> void requeue(Work& work, Arena& arena, Body body) {
     if (Seat::here().region() != no_region)
         return spawn(work, arena, std::move(body)); // an isolated wait never looks at the queue
-    auto& task = detail::make_task(work, no_region, std::move(body));
+    auto& task = detail::make_task(work, arena, no_region, std::move(body));
     if (arena.has_workers())
         return tbb::detail::r1::enqueue(task, task_context(), &arena.native());
     // Only a thread outside the arena submits to its queue.
@@ -85,8 +87,8 @@ template <class Body> void requeue(Work& work, Arena& arena, Body body) {
 
 // Behind the arena's other work. oneTBB lends a thread for it if the arena has no worker.
 template <class Body> void enqueue(Work& work, Arena& arena, Body body) {
-    tbb::detail::r1::enqueue(detail::make_task(work, no_region, std::move(body)), task_context(),
-                             &arena.native());
+    tbb::detail::r1::enqueue(detail::make_task(work, arena, no_region, std::move(body)),
+                             task_context(), &arena.native());
 }
 
 } // namespace pytbbobs

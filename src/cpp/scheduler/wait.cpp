@@ -113,19 +113,40 @@ class Wait {
         Frame frame(Frame::Kind::wait, region);
         bool stalled = false;
         block_until_needed([&] {
-            std::uint64_t tasks_before = seat_.tasks_run;
-            Ticks start = ticks();
-            waiter_.run_tasks();
-            if (region == no_region)
+            bool quiet = run_tasks_for_a_tick();
+            if (region == no_region) {
+                if (quiet)
+                    rest_while_quiet(arena);
                 return;
-            bool is_stalled = seat_.tasks_run == tasks_before && work_.busy() &&
-                              work_.origin() != region && ticks() - start > 20'000 * microsecond;
+            }
+            bool is_stalled = quiet && work_.busy() && work_.origin() != region;
             arena.stalled_waiters += is_stalled - std::exchange(stalled, is_stalled);
             int could_come = arena.has_workers() ? std::min(arena.concurrency, thread_limit()) : 1;
-            stalled_for_good_ = stalled && arena.stalled_waiters >=
-                                               std::max(could_come, arena.watch().threads_inside());
+            int threads = std::max(could_come, arena.watch().threads_inside());
+            stalled_for_good_ = stalled && arena.stalled_waiters >= threads;
         });
         arena.stalled_waiters -= stalled;
+    }
+
+    // True if some time went by with nothing to run.
+    bool run_tasks_for_a_tick() {
+        std::uint64_t tasks_before = seat_.tasks_run;
+        Ticks start = ticks();
+        waiter_.run_tasks();
+        return seat_.tasks_run == tasks_before && ticks() - start > 20'000 * microsecond;
+    }
+
+    // oneTBB spins for a millisecond whenever its wait is entered, which at ten ticks a second
+    // adds up. The first turn here still picks up any task from before the entry was listed.
+    void rest_while_quiet(Arena& arena) {
+        WaitList::Entry entry(arena.resting, waiter_);
+        unsigned stirs = arena.stirs;
+        for (bool quiet = false; poll_signals(), !should_return() && stirs == arena.stirs;) {
+            if (quiet)
+                waiter_.sleep(std::nullopt);
+            else if (!(quiet = run_tasks_for_a_tick()))
+                return;
+        }
     }
 
     Work& work_;

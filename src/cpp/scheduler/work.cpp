@@ -26,7 +26,7 @@ void Work::attend(const std::shared_ptr<Arena>& arena) {
     bool reserved_only = arena->concurrency == arena->reserved_slots;
     if (attendance_ == Attend::always || reserved_only || thread_limit() == 1)
         attended_.push_back(
-            std::make_unique<Attendance>(arena, std::max(1, arena->reserved_slots), false));
+            std::make_unique<Attendance>(arena, std::max(1, arena->reserved_slots), nullptr));
 }
 
 void Work::settle() noexcept {
@@ -58,7 +58,8 @@ void Work::announce_if_idle() noexcept {
 }
 
 void Work::set_reserved(bool reserved) {
-    reserved_ = reserved;
+    if (reserved != (reservation_changes_ % 2 == 1))
+        ++reservation_changes_;
     if (!reserved && !stopped())
         announce_if_idle();
 }

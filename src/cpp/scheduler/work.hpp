@@ -29,7 +29,13 @@ class Work {
     }
 
     bool busy() const { return pending_.load() > 0 || pins_.load() > 0; }
-    bool idle() const { return !busy() && (!reserved_ || cancelled_); }
+    bool idle() const {
+        // A reservation can turn into a task and a task into a reservation, so both have to be
+        // absent at one moment.
+        unsigned changes = reservation_changes_.load();
+        return !busy() && (cancelled_ || (changes % 2 == 0 && changes == reservation_changes_));
+    }
+    // Callers take turns.
     void set_reserved(bool reserved);
 
     void cancel() noexcept;
@@ -77,7 +83,7 @@ class Work {
     PyObject* owner_ = nullptr;
     std::atomic<long> pending_{0};
     std::atomic<int> pins_{0};
-    std::atomic<bool> reserved_{false};
+    std::atomic<unsigned> reservation_changes_{0}; // odd while reserved
     std::atomic<bool> cancelled_{false};
     std::atomic<bool> interrupted_{false};
     std::atomic<Region> origin_{no_region};

@@ -1,5 +1,6 @@
 """The public class."""
 
+import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar, overload
 
@@ -8,7 +9,7 @@ from pytbbobs._arena import TaskArena, check_arena, public_arena, warn_if_too_fe
 from pytbbobs._control import default_limit, hard_limit
 from pytbbobs._native import Native
 from pytbbobs._pipeline.plan import Plan, Stage
-from pytbbobs._pipeline.run import IN_FULL, Run
+from pytbbobs._pipeline.run import AFTER_INTERRUPT, IN_FULL, Run
 from pytbbobs._progress import Progress
 from pytbbobs.flow._body_nodes import check_iterable
 from pytbbobs.flow._errors import Failure
@@ -46,6 +47,8 @@ class Pipeline(Generic[T]):
     ) -> None:
         if not isinstance(source, AsyncIterable):
             check_iterable("source", source)
+        if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
+            raise RuntimeError("the source is a generator that has been used up: make a new one")
         check_arena(arena)
         if max_in_flight is not None:
             max_in_flight = _checks.within("max_in_flight", max_in_flight, 1)
@@ -126,9 +129,9 @@ class Pipeline(Generic[T]):
         """Adds a stage that replaces each item with those of `fn(item)`. See `map`.
 
         The call and its first item run in parallel. The rest are read lazily, one iterable
-        after another.
+        after another, and not always by the same thread.
         """
-        _checks.function("the flat_map stage", fn)
+        _checks.any_function("the flat_map stage", fn)
         added: Pipeline[Any] = self._add(Stage("flat_map", fn, concurrency, arena, on_error, name))
         return added
 
@@ -144,7 +147,7 @@ class Pipeline(Generic[T]):
         if isinstance(stage.function, Native):
             stage.function._as_body(filters=stage.kind == "filter")
         elif stage.kind != "batch":
-            _checks.function(f"the {stage.kind} stage", stage.function)
+            _checks.any_function(f"the {stage.kind} stage", stage.function)
         if stage.on_error is not None:
             _checks.function("on_error", stage.on_error)
         _checks.text_or_none("name", stage.name)
@@ -155,7 +158,7 @@ class Pipeline(Generic[T]):
             arena = stage.arena or self._plan.arena
             most = 2**31 - 1
             if not arena and not stage.is_async:
-                most = hard_limit() - default_limit() - self._plan.threads_asked_for()
+                most = hard_limit() - 2 * default_limit() + 1 - self._plan.threads_asked_for()
             stage.concurrency = _checks.within("concurrency", stage.concurrency, 1, most)
             if arena and not stage.is_async:
                 warn_if_too_few_slots("concurrency", stage.concurrency, arena)
@@ -190,7 +193,7 @@ class Pipeline(Generic[T]):
     def _progress(self) -> Progress:
         try:
             return Progress(len(self), "items")
-        except TypeError:
+        except (TypeError, OverflowError):
             return Progress(None, "items")
 
     def __iter__(self) -> Iterator[T]:
@@ -219,14 +222,14 @@ class Pipeline(Generic[T]):
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, *exception: object) -> None:
-        self.close()
+    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
+        self._stop().wait(IN_FULL if exception is None else AFTER_INTERRUPT)
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, *exception: object) -> None:
-        await self._stop().wait_async(IN_FULL)
+    async def __aexit__(self, kind: object, exception: object, traceback: object) -> None:
+        await self._stop().wait_async(IN_FULL if exception is None else AFTER_INTERRUPT)
 
     def __len__(self) -> int:
         """The number of results, where the source's length and the stages settle it."""

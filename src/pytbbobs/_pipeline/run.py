@@ -23,20 +23,22 @@ if TYPE_CHECKING:
 Patience = tuple[float | None, float]
 AFTER_FAILURE: Patience = (0.05, 0.05)
 AFTER_BREAK: Patience = (1.0, 0.25)
+AFTER_INTERRUPT: Patience = (None, 0.03)
 IN_FULL: Patience = (None, 0.25)
 
 
 class Run:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        self._threads = plan.threads_asked_for()
-        outer = plan.arena or plan.enclosing_arena
-        default = outer.max_concurrency() if outer else default_limit()
-        if outer is None or self._threads:
-            Demand("concurrency", self._threads).release()  # refuses too many before anything runs
-            constraints = outer.constraints if outer else None
-            outer = own_arena(default + self._threads, 1, "pipeline", constraints)
-        self.graph = Graph(outer, "pipeline")
+        arena, asked = plan.arena or plan.enclosing_arena, plan.threads_asked_for()
+        default = arena.max_concurrency() if arena else default_limit()
+        self._threads = asked + default - 1 if asked else 0
+        # Tasks that each read a pipeline would fill the arena that they are in with idle readers.
+        if arena is None or asked or (plan.arena is None and _core.in_task()):
+            constraints = arena.constraints if arena else None
+            arena = own_arena(default + asked, 1, "pipeline", constraints, has_demand=asked > 0)
+        self.graph = Graph(arena, "pipeline")
+        self.graph._core.isolates_bodies = True
         self._generators: list[Generator[Any, None, None]] = []
         self._segments = self._build(default)
         self._loop: EventLoop | None = None
@@ -88,8 +90,7 @@ class Run:
             if self._closed:
                 raise RuntimeError("the pipeline has been closed")
             self._started = True
-            self.graph._async_reservations = 1
-            self.graph._update_reservations()
+            self._reserve(1)
             self._held += [Demand("concurrency", self._threads), self.graph._attend()]
             if is_async or any(stage.is_async for stage in plan.stages):
                 from pytbbobs._pipeline.event_loop import EventLoop
@@ -98,7 +99,7 @@ class Run:
             for segment, generator in zip(self._segments[1:], self._generators, strict=True):
                 segment.feeder.start(generator)
             if is_async:
-                first.feeder.start(self._event_loop().read(source, STARVED, first.feeder.wake))
+                first.feeder.start(self._event_loop().read(source, STARVED, first.wake))
             elif type(source) in (list, tuple, range):
                 start_source(first.feeder, source)
             else:
@@ -109,6 +110,12 @@ class Run:
                     daemon=True,
                 )
                 self._reader.start()
+
+    def _reserve(self, count: int) -> None:
+        """Keeps the graph from counting as idle between items."""
+        with self.graph._lock:
+            self.graph._async_reservations = count
+            self.graph._update_reservations()
 
     def _read_source(self) -> None:
         first = self._segments[0]
@@ -135,6 +142,9 @@ class Run:
             raise
         except Exception:
             patience = AFTER_FAILURE
+            raise
+        except BaseException:
+            patience = AFTER_INTERRUPT
             raise
         finally:
             self.close()
@@ -174,7 +184,7 @@ class Run:
             for exception in self.graph.errors:
                 if not isinstance(exception, Exception):
                     raise exception
-        elif failure := self._segments[-1].failure:
+        elif (failure := self._segments[-1].failure) is not None:
             raise failure
         else:
             self.close(cancel=False)
@@ -194,8 +204,7 @@ class Run:
             self._loop.close()
         if not self._started and isinstance(self._plan.source, Generator):
             self._plan.source.close()
-        self.graph._async_reservations = 0
-        self.graph._update_reservations()
+        self._reserve(0)
         self.graph._when_idle(self._release)
 
     def _release(self) -> None:

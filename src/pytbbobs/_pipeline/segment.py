@@ -1,6 +1,7 @@
 """A segment is a feeder, the stages that map one item to at most one, and an outlet."""
 
 import contextvars
+import itertools
 from collections.abc import AsyncIterable, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -32,13 +33,13 @@ class _Part(Node[Any, Any]):
 
     def _fail(self, message: object, exception: BaseException) -> BaseException | None:
         """Returns the exception that ends the pipeline, or None if on_error has dealt with it."""
-        if self._on_error and isinstance(exception, Exception):
+        if self._on_error is not None and isinstance(exception, Exception):
             try:
                 self._on_error(Failure(message, exception, self))
                 return None
             except BaseException as second:
-                if second is not exception:
-                    second.__context__ = second.__context__ or exception
+                if second is not exception and second.__context__ is None:
+                    object.__setattr__(second, "__context__", exception)  # it may be frozen
                 exception = second
         if isinstance(exception, StopIteration | StopAsyncIteration):
             # Raised from an iterator, it would pass for the end of the results.
@@ -48,7 +49,7 @@ class _Part(Node[Any, Any]):
         if not isinstance(exception, Exception):
             self.graph._fail(exception)
             return None
-        self.graph._failures.seen = True  # the consumer gets it
+        self.graph._failures.seen = True  # it is the consumer's, like the results around it
         self.graph._failures.add(exception)
         self._segment.feeder.stop()
         return exception
@@ -100,7 +101,7 @@ class Segment:
             body = self._deferred(part, stage, concurrency)
             part._build(core.add_call, settings, body, _core.Style.deferred)
         else:
-            body = _opening(function) if stage.kind == "flat_map" else function
+            body = _opening(function, concurrency > 1) if stage.kind == "flat_map" else function
             style = _core.Style.filter if filters else _core.Style.map
             part._build(core.add_call, settings, body, style)
         part._one_in_one_out()
@@ -112,6 +113,7 @@ class Segment:
     def seal(self, successor: "Segment | None") -> None:
         """Connects the last stage to the outlet, which the next segment or the consumer reads."""
         if successor:
+            self._successor = successor
             node: Node[Any, Any] = successor.head
             self.outlet.resume_when_ready(successor.feeder)
         else:
@@ -127,8 +129,9 @@ class Segment:
 
         async def apply(item: object) -> tuple[object, bool]:
             result = function(item)
-            if not isinstance(result, AsyncIterable):
-                result = await result
+            if isinstance(result, AsyncIterable):
+                return (item, [], await self._read_ahead(result)), True
+            result = await result
             if stage.kind == "filter":
                 return item, bool(result)
             return ((item, [], result) if stage.kind == "flat_map" else result), True
@@ -149,10 +152,29 @@ class Segment:
 
         return lambda item, position: self._loop().start(run, item, position)
 
+    async def _read_ahead(self, source: AsyncIterable[Any]) -> Iterator[Any]:
+        """Returns once an async generator's first item is there."""
+        import asyncio
+
+        arrived = asyncio.Event()
+
+        def wake() -> None:
+            arrived.set()
+            self._successor.wake()
+
+        items = self._loop().read(source, STARVED, wake)
+        next(items)
+        await arrived.wait()
+        return items
+
+    def wake(self) -> None:
+        """Unlike the feeder's own bound method, this keeps the graph alive."""
+        self.feeder.wake()
+
     def poll(self, callback: Callable[[], object] | None = None) -> Any:
         """The next result, STARVED or END. A failure is raised in its turn."""
         item = self.outlet.poll(STARVED, END, callback)
-        if item is END and self.failure:
+        if item is END and self.failure is not None:
             raise self.failure
         return item
 
@@ -184,8 +206,6 @@ class Segment:
                 yield opened
                 continue
             item, first, rest = opened
-            if isinstance(rest, AsyncIterable):
-                rest = self._loop().read(rest, STARVED, self.feeder.wake)
             try:
                 if first:
                     yield first.pop()
@@ -193,17 +213,28 @@ class Segment:
             except Exception as exception:
                 part._cores[0].count_failure()
                 self.failure = part._fail(item, exception)
-                if self.failure:
+                if self.failure is not None:
                     return
             del opened, item, rest
 
 
-def _opening(function: Callable[[Any], Any]) -> Callable[[Any], object]:
+def _opening(function: Callable[[Any], Any], in_parallel: bool) -> Callable[[Any], object]:
     """A generator does nothing until it is read, so its first item is read in parallel too."""
 
     def open_expansion(item: object) -> object:
         rest = iter(function(item))
-        first = next(rest, END)
-        return (item, [], ()) if first is END else (item, [first], rest)
+        if isinstance(rest, Generator):
+            rest = _in_one_context(rest, contextvars.copy_context())
+        return item, list(itertools.islice(rest, in_parallel)), rest
 
     return open_expansion
+
+
+def _in_one_context(
+    generator: Generator[Any, Any, Any], variables: contextvars.Context
+) -> Iterator[Any]:
+    try:
+        while (item := variables.run(next, generator, END)) is not END:
+            yield item
+    finally:
+        variables.run(generator.close)

@@ -116,7 +116,7 @@ class OverwriteNode(Holder[T, T]):
     """
 
     _kind = "overwrite"
-    _reservable = _never_runs_out = True
+    _reservable = _never_runs_out = _asks_successors = True
 
     def __init__(self, graph: Graph, *, name: str | None = None) -> None:
         super().__init__(graph, name)

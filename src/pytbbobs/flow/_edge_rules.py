@@ -3,7 +3,9 @@
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from pytbbobs.flow._node import InputPort, OutputPort
+    from pytbbobs.flow._node import InputPort, Node, OutputPort
+
+_LONGEST_CHAIN = 500
 
 
 def check_new_edge(start: "OutputPort[Any]", end: "InputPort[Any]") -> None:
@@ -23,13 +25,27 @@ def check_new_edge(start: "OutputPort[Any]", end: "InputPort[Any]") -> None:
             f"an edge from {source!r} to {target!r} would close a cycle with no body in it, round "
             "which a message would go for ever: put a FunctionNode in the cycle"
         )
+    if (
+        source._asks_successors
+        and target._asks_successors
+        and _chain(source, target) > _LONGEST_CHAIN
+    ):
+        raise ValueError(
+            f"at most {_LONGEST_CHAIN} limiter and overwrite nodes can follow one another, since "
+            "each calls the next: put a QueueNode among them"
+        )
     if not target._reserves or start is source._errors:
         return
     if source._reservable is False:
         raise ValueError(
             f"a reserving join cannot reserve messages from {source!r}: put a QueueNode between them"
         )
-    if all(
+    if not source._never_runs_out and any(start in port._sources for port in target.inputs):
+        raise ValueError(
+            f"{source!r} can have one message reserved at a time, so it cannot feed two ports of "
+            "a reserving join: give each port a buffer of its own"
+        )
+    if source._reservable and all(
         any(feed.node._never_runs_out for feed in [*port._sources, *([start] * (port is end))])
         for port in target.inputs
     ):
@@ -55,3 +71,23 @@ def _closes_bodiless_cycle(start: "OutputPort[Any]", end: "InputPort[Any]") -> b
             waiting += [target for target in output._targets if target not in reached]
             reached.update(output._targets)
     return False
+
+
+def _chain(source: "Node[Any, Any]", target: "Node[Any, Any]") -> int:
+    """The longest run of nodes that ask their successors, through an edge between these two."""
+    length, before, after = 0, {source}, {target}
+    while (before or after) and length <= _LONGEST_CHAIN:
+        length += bool(before) + bool(after)
+        before = {
+            port.node
+            for node in before
+            for port in node.inputs[0]._sources
+            if port.node._asks_successors
+        }
+        after = {
+            port.node
+            for node in after
+            for port in node.outputs[0]._targets
+            if port.node._asks_successors and port._passes_on
+        }
+    return length

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, ClassVar, Final, Generic, Literal, TypeVar, overload
 
 from pytbbobs import _checks, _core
+from pytbbobs._failures import add_note
 from pytbbobs._live_arena import LiveArena
 from pytbbobs.flow._errors import DroppedMessageWarning, Failure
 from pytbbobs.flow._graph import Graph
@@ -109,6 +110,7 @@ class Node(Generic[In, Out]):
     # Whether a reserving join can reserve what the node holds; None if it holds nothing.
     _reservable: ClassVar[bool | None] = None
     _reserves = False
+    _asks_successors: ClassVar[bool] = False  # and needs their answer before it can return
     _never_runs_out: ClassVar[bool] = False
     _drop_remedy = (
         "put a QueueNode before the successor that refused it, or give that the queueing policy"
@@ -188,10 +190,7 @@ class Node(Generic[In, Out]):
         return None
 
     def _add_note(self, exception: BaseException, noun: str) -> None:
-        note = f"in {noun} {self._label!r}"
-        if note not in getattr(exception, "__notes__", ()):
-            # Not add_note, which a frozen dataclass refuses.
-            exception.__dict__.setdefault("__notes__", []).append(note)
+        add_note(exception, f"in {noun} {self._label!r}")
 
     def _reset(self, clear_edges: bool) -> None:
         if clear_edges:

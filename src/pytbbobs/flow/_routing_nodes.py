@@ -42,6 +42,7 @@ class LimiterNode(Node[T, T]):
     """
 
     _kind = "limiter"
+    _asks_successors = True
     _reservable = False
 
     def __init__(self, graph: Graph, threshold: int, *, name: str | None = None) -> None:

@@ -1,0 +1,123 @@
+"""What single operations cost, and what doing nothing costs."""
+
+import os
+import signal
+import threading
+import time
+from collections.abc import Callable, Iterator
+from concurrent.futures import Executor, ThreadPoolExecutor
+
+from contenders import THREADS
+from harness import Case, Measure, Target, timed
+
+import pytbbobs as tbb
+from pytbbobs import flow
+
+OURS, POOL = "pytbbobs ArenaExecutor", "ThreadPoolExecutor"
+
+
+def nothing() -> None:
+    pass
+
+
+def executor_cases() -> Iterator[Case]:
+    def one_by_one(executor: Executor) -> int:
+        return sum(executor.submit(abs, number).result() for number in range(3000))
+
+    def all_at_once(executor: Executor) -> int:
+        return sum(f.result() for f in [executor.submit(abs, number) for number in range(3000)])
+
+    def sleepers(executor: Executor) -> int:
+        return len(list(executor.map(time.sleep, [0.2] * 64)))
+
+    def both(use: Callable, workers: int, expected: int, units: int) -> dict[str, Measure]:
+        def with_new(kind: Callable) -> int:
+            with kind(workers) as executor:
+                return use(executor)
+
+        kinds = {OURS: tbb.ArenaExecutor, POOL: ThreadPoolExecutor}
+        return {n: timed(lambda k=k: with_new(k), expected, units) for n, k in kinds.items()}
+
+    for name, use in {"one by one": one_by_one, "all at once": all_at_once}.items():
+        measures = both(use, THREADS, sum(range(3000)), 3000)
+        yield Case(f"Submit and result, {name}", "us a task", measures, [Target(POOL, OURS, 2)])
+    measures = both(sleepers, 64, 64, 200_000)
+    yield Case("64 sleeps on 64 workers", "sleeps", measures, [Target(OURS, None, at_most=1.2)])
+
+
+def execute_cases() -> Iterator[Case]:
+    class Hooks(tbb.TaskSchedulerObserver):
+        def on_scheduler_entry(self, is_worker: bool) -> None:
+            pass
+
+        def on_scheduler_exit(self, is_worker: bool) -> None:
+            pass
+
+    def executing(arena: tbb.TaskArena) -> Measure:
+        def run() -> None:
+            for _ in range(50_000):
+                arena.execute(nothing)
+
+        return timed(run, None, 50_000)
+
+    def two_calls() -> None:
+        for _ in range(500_000):
+            nothing()
+            nothing()
+
+    observed = tbb.TaskArena()
+    Hooks(observed).observe()
+    yield Case(
+        "An empty execute",
+        "us",
+        {
+            "two plain calls": timed(two_calls, None, 500_000),
+            "pytbbobs, plain arena": executing(tbb.TaskArena()),
+            "pytbbobs, Python observer": executing(observed),
+            "pytbbobs, constrained arena": executing(
+                tbb.TaskArena(tbb.Constraints(max_threads_per_core=1))
+            ),
+        },
+        [Target("pytbbobs, Python observer", "two plain calls", at_most=10)],
+    )
+
+
+def waiting_cases() -> Iterator[Case]:
+    def cpu_share(block: Callable[[], object]) -> Measure:
+        def measure() -> float:
+            wall, cpu = time.perf_counter(), time.process_time()
+            block()
+            return 100 * (time.process_time() - cpu) / (time.perf_counter() - wall)
+
+        return measure
+
+    def wait(timeout: float | None) -> None:
+        g = flow.Graph()
+        g.reserve_wait()
+        threading.Timer(1, g.release_wait).start()
+        g.wait_for_all(timeout)
+
+    def interrupt_delay() -> float:
+        sent = []
+        g = flow.Graph()
+        g.reserve_wait()
+        threading.Timer(
+            0.11, lambda: (sent.append(time.perf_counter()), os.kill(os.getpid(), signal.SIGINT))
+        ).start()
+        try:
+            g.wait_for_all()
+        except KeyboardInterrupt:
+            return (time.perf_counter() - sent[0]) * 1000
+        raise AssertionError("the wait was not interrupted")
+
+    arena = tbb.TaskArena()
+    measures = {
+        "pytbbobs, idle arena": cpu_share(lambda: (arena.enqueue(nothing), time.sleep(1))),
+        "pytbbobs, untimed wait": cpu_share(lambda: wait(None)),
+        "pytbbobs, timed wait": cpu_share(lambda: wait(100)),
+    }
+    targets = [Target(name, None, at_most=1) for name in measures]
+    yield Case("A second with nothing to run", "% of a CPU", measures, targets, most_rounds=3)
+    signal.signal(signal.SIGINT, signal.default_int_handler)
+    measures = {"pytbbobs": interrupt_delay}
+    yield Case("Ctrl-C in an idle wait", "ms", measures, [Target("pytbbobs", None, at_most=200)])
