@@ -21,11 +21,15 @@ target_compile_features(_core PRIVATE cxx_std_20)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-plt)
 set_target_properties(_core PROPERTIES
   CXX_VISIBILITY_PRESET hidden VISIBILITY_INLINES_HIDDEN ON CXX_SCAN_FOR_MODULES OFF
-  INTERPROCEDURAL_OPTIMIZATION_RELEASE ON INSTALL_RPATH_USE_LINK_PATH ${PYTBBOBS_SYSTEM_TBB})
+  INTERPROCEDURAL_OPTIMIZATION_RELEASE ON)
+
+# The wheel's libtbb is loaded by path at import.
+if(PYTBBOBS_SYSTEM_TBB OR PYTBBOBS_DEBUG_TBB)
+  set_target_properties(_core PROPERTIES INSTALL_RPATH "$<TARGET_FILE_DIR:TBB::tbb>")
+endif()
 
 if(PYTBBOBS_DEBUG_TBB)
   target_compile_definitions(_core PRIVATE TBB_USE_DEBUG=1)
-  set_target_properties(_core PROPERTIES INSTALL_RPATH_USE_LINK_PATH ON)
 endif()
 if(PYTBBOBS_SANITIZE)
   target_compile_options(_core PRIVATE -fsanitize=${PYTBBOBS_SANITIZE} -fno-sanitize-recover=undefined -fno-omit-frame-pointer)

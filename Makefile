@@ -14,12 +14,12 @@ DEFINES := -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(CI),ON,OFF)
 runtime = $(shell $(CXX) -print-file-name=$(1))
 ifeq ($(FLAVOUR),asan)
 DEFINES += -Ccmake.define.PYTBBOBS_SANITIZE=address,undefined -Ccmake.define.PYTBBOBS_DEBUG_TBB=ON
-WITH := LD_PRELOAD="$(call runtime,libasan.so) $(call runtime,libstdc++.so)" \
+WITH := TBB_ENABLE_SANITIZERS=1 LD_PRELOAD="$(call runtime,libasan.so) $(call runtime,libstdc++.so)" \
 	ASAN_OPTIONS=detect_leaks=0 PYTHONMALLOC=$(if $(filter %t,$(TAG)),debug,malloc)
 endif
 ifeq ($(FLAVOUR),tsan)
 DEFINES += -Ccmake.define.PYTBBOBS_SANITIZE=thread
-WITH := LD_PRELOAD=$(call runtime,libtsan.so) TSAN_OPTIONS=ignore_noninstrumented_modules=1
+WITH := TBB_ENABLE_SANITIZERS=1 LD_PRELOAD=$(call runtime,libtsan.so) TSAN_OPTIONS=ignore_noninstrumented_modules=1
 endif
 ifneq ($(FLAVOUR),release)
 DEFINES += -Ccmake.build-type=None -Cinstall.strip=false -Ccmake.define.CMAKE_CXX_FLAGS="-O1 -g1"

@@ -32,7 +32,8 @@ with flow.Graph() as g:
 
 def peak_memory(source: str, size: object) -> Measure:
     program = (
-        f"import pathlib, pytbbobs as tbb\nfrom pytbbobs import demo, flow\nSIZE = {size!r}\n{source}\n"
+        f"import pathlib, pytbbobs as tbb\nfrom pytbbobs import demo, flow\nSIZE = {size!r}\n"
+        f"{source}\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
     return lambda: int(subprocess.check_output([sys.executable, "-c", program]).split()[-1]) / 1000

@@ -1,5 +1,5 @@
 # Defines TBB::tbb, from the tbb-devel wheel or from an installed oneTBB.
-set(oldest_tbb 2023.2)
+set(oldest_tbb 2022.3)
 
 if(NOT CMAKE_SYSTEM_PROCESSOR STREQUAL "x86_64")
   set(PYTBBOBS_SYSTEM_TBB ON) # There is no wheel.
@@ -10,6 +10,9 @@ if(PYTBBOBS_SYSTEM_TBB)
   if(TBB_VERSION VERSION_LESS oldest_tbb)
     message(FATAL_ERROR "pytbbobs needs oneTBB ${oldest_tbb} or later, but ${TBB_DIR} has "
                         "${TBB_VERSION}. Install a newer one and name its prefix in CMAKE_PREFIX_PATH.")
+  endif()
+  if(TBB_VERSION VERSION_LESS 2023.2)
+    add_compile_definitions(TBB_PREVIEW_PARALLEL_PHASE=1)
   endif()
 else()
   # The wheel installs under the environment's prefix, which differs with build isolation.

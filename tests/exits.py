@@ -9,7 +9,7 @@ from support import script
 
 SITUATIONS = {
     "bodies": """
-        node = flow.FunctionNode(g, 0, lambda _: (started.set(), time.sleep(0.002), sum(range(999))))
+        node = flow.FunctionNode(g, 0, lambda _: (started.set(), time.sleep(0.002), [0] * 999))
         for number in range(5000): node.try_put(number)
     """,
     "endless source": """

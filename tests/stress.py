@@ -277,6 +277,7 @@ if __name__ == "__main__":
     parser.add_argument("--seconds", type=float, default=60, help="or after this long")
     options = parser.parse_args()
     faulthandler.enable()
+    gc.freeze()  # so that collections take time only for what the seeds make
     warnings.simplefilter("ignore")
     sys.unraisablehook = lambda report: fail_unless_planned(report.exc_value)
     sys.setswitchinterval(1e-4)

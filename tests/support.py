@@ -220,3 +220,11 @@ def own_process(test=None, *, topology=None, cpus=None):
         assert (result.returncode, result.stderr) == (0, ""), result.stderr
 
     return run
+
+
+AWKWARD = 'say "hi" \\N \\\n</script><script>document.title="x"</script> &amp; {é|名前} $data'
+
+release_libtbb = pytest.mark.skipif(
+    "libtbb_debug" in Path("/proc/self/maps").read_text(),
+    reason="its subject is the release build of libtbb",
+)

@@ -18,6 +18,7 @@ from support import (
     on_worker,
     own_process,
     python,
+    release_libtbb,
     unraisable,
 )
 
@@ -27,6 +28,7 @@ from pytbbobs import flow
 variable = contextvars.ContextVar("variable", default="unset")
 
 
+@release_libtbb
 def test_tbbbind_is_loaded_and_the_gil_is_as_the_build_says():
     assert tbb.info.numa_nodes() != [-1]
     found = tbb.diagnostics()
@@ -120,6 +122,7 @@ def test_large_but_valid_values_work():
         assert tbb.TaskArena(4096).execute(tbb.this_task_arena.max_concurrency) == 4096
 
 
+@release_libtbb
 def test_without_tbbbind_a_constraint_is_an_error(tmp_path):
     library = tbb.diagnostics()["libtbb"]
     alone = shutil.copy(library, tmp_path)
@@ -233,7 +236,7 @@ def test_finalize_refuses_cleanly_and_then_ends_the_workers():
         tbb.finalize()
     arena.terminate()
     gate = Gate()
-    other = in_thread(lambda: (tbb.TaskArena.attach(), gate()) and None)
+    other = in_thread(lambda: gate(tbb.TaskArena.attach().is_active()))
     expect(gate.entered)
     with pytest.raises(RuntimeError, match="other threads"):
         tbb.finalize()

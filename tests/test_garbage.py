@@ -64,7 +64,8 @@ def test_everything_may_be_dropped_in_any_order_in_mid_run(dropper):
 @pytest.mark.parametrize(
     "holder",
     [
-        flow.QueueNode, flow.BufferNode, flow.OverwriteNode, lambda g: flow.PriorityQueueNode(g, id),
+        flow.QueueNode, flow.BufferNode, flow.OverwriteNode,
+        lambda g: flow.PriorityQueueNode(g, id),
         lambda g: flow.SequencerNode(g, lambda _: 0), lambda g: flow.JoinNode(g, 3).inputs[0],
         lambda g: flow.JoinNode(g, 2, key=lambda m: m).inputs[1],
     ],

@@ -269,7 +269,7 @@ def test_a_drop_is_counted_and_warned_of_once(g):
     gate, fork = Gate(), flow.BroadcastNode(g, name="fork")
     fork >> flow.FunctionNode(g, 1, gate, policy="rejecting", name="slow")
     with pytest.warns(flow.DroppedMessageWarning, match="'fork'.*'slow'.*QueueNode") as caught:
-        assert all([fork.try_put(number) for number in range(4)])
+        assert all(map(fork.try_put, range(4)))
         gate.open()
         g.wait_for_all()
     stats = g.stats()

@@ -3,7 +3,7 @@
 import warnings
 
 import pytest
-from support import CPUS, barrier, own_process, python, topology_env, two_cpus
+from support import CPUS, barrier, own_process, python, release_libtbb, topology_env, two_cpus
 
 import pytbbobs as tbb
 
@@ -57,6 +57,7 @@ def test_the_distributed_plugin_runs_tasks_in_a_constrained_observed_arena():
             assert client.submit(where, pure=False).result() == (set(CPUS), False)
 
 
+@release_libtbb
 @own_process
 def test_threadpoolctl_lists_and_limits_onetbb():
     from threadpoolctl import threadpool_info, threadpool_limits
@@ -74,6 +75,7 @@ def test_threadpoolctl_lists_and_limits_onetbb():
         assert limit() == len(CPUS) + 3
 
 
+@release_libtbb
 @two_cpus
 @pytest.mark.parametrize("imports", ["numba, pytbbobs", "pytbbobs, numba"])
 def test_numba_shares_our_libtbb_but_not_the_callers_arena(imports):

@@ -11,7 +11,7 @@ from pytbbobs import flow
 
 
 def feed(port, messages):
-    assert all([port.try_put(message) for message in messages])
+    assert all(map(port.try_put, messages))
 
 
 def test_a_chain_passes_any_object_by_reference(g):

@@ -56,7 +56,7 @@ def _load() -> None:
                 "the package that loads it, or upgrade that copy"
             ) from error
         raise ImportError(
-            f"pytbbobs found no {_SONAME} of oneTBB 2023.2 or later. Run `pip install -U tbb` in "
+            f"pytbbobs found no {_SONAME} as new as the one it was built against. Run `pip install -U tbb` in "
             "this environment. `pip install --target` discards that package's libraries, so use "
             "a virtual environment or --prefix, or name their folder in LD_LIBRARY_PATH"
         ) from error

@@ -1,7 +1,6 @@
 """Parallel gzip: a flow graph in a constrained arena, with an observer that pins each thread."""
 
 import collections
-import contextlib
 import gzip
 import itertools
 import os
@@ -28,7 +27,7 @@ class Pin(tbb.TaskSchedulerObserver):
     def __init__(self, arena: tbb.TaskArena) -> None:
         super().__init__(arena)
         self.local = threading.local()
-        self.log: list[tuple[str, int, int, str]] = []
+        self.log: list[tuple[object, ...]] = []
 
     def on_scheduler_entry(self, is_worker: bool) -> None:
         self.local.mask = os.sched_getaffinity(0)
@@ -47,7 +46,7 @@ class Pin(tbb.TaskSchedulerObserver):
         counts = collections.Counter(self.log)
         rows = [
             [*map(str, (*seat, counts[*seat, "entry"], counts[*seat, "exit"]))]
-            for seat in sorted({event[:3] for event in counts})
+            for seat in dict.fromkeys(event[:3] for event in counts)
         ]
         return _text.table(["thread", "slot", "CPU", "entries", "exits"], rows)
 
@@ -129,8 +128,7 @@ def main(path: Path | None, out: Path | None) -> None:
         raise OSError(f"{path} is both the input and the output")
     source = Source([path] if path else standard_library())
     arena = tbb.TaskArena(tbb.Constraints(numa_id=max(tbb.info.numa_nodes()[0], 0)))
-    with contextlib.ExitStack() as stack:
-        output = stack.enter_context(atomic_file(out) if out else tempfile.TemporaryFile())
+    with atomic_file(out) if out else tempfile.TemporaryFile() as output:
         with Pin(arena) as pin:
             start = time.perf_counter()
             gzip_in_parallel(source, output, arena)

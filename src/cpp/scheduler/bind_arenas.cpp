@@ -65,6 +65,18 @@ PyMethodDef functions[] = {
     {},
 };
 
+void end_phase(Arena& arena, bool fast_leave) {
+    if (stopped())
+        return;
+#if TBB_PREVIEW_PARALLEL_PHASE
+    arena.native().end_parallel_phase(fast_leave);
+#else
+    using Phase = tbb::task_arena::parallel_phase;
+    arena.native().end_parallel_phase(fast_leave ? Phase::flags(Phase::end_flag_fast_leave())
+                                                 : Phase::flags());
+#endif
+}
+
 struct Control {
     Control(global_control::parameter parameter, std::size_t value) {
         require_running();
@@ -143,12 +155,7 @@ void bind_arenas(py::module_& module) {
                  set_threads_started(true);
                  arena.native().start_parallel_phase();
              })
-        .def("end_phase", [](Arena& arena, bool fast_leave) {
-            using Phase = tbb::task_arena::parallel_phase;
-            if (!stopped())
-                arena.native().end_parallel_phase(
-                    fast_leave ? Phase::flags(Phase::end_flag_fast_leave()) : Phase::flags());
-        });
+        .def("end_phase", end_phase);
 
     py::class_<Attendance>(module, "Attendance").def(py::init([](std::shared_ptr<Arena> arena) {
         return require_running(), Attendance::for_caller(std::move(arena));

@@ -1,4 +1,4 @@
-"""Runs a pipeline's coroutines: on the consumer's loop under `async for`, else on one of its own."""
+"""Runs a pipeline's coroutines: on the consumer's loop under `async for`, or on its own."""
 
 import asyncio
 import collections

@@ -54,7 +54,11 @@ class Pipeline(Generic[T]):
             max_in_flight = _checks.within("max_in_flight", max_in_flight, 1)
         enclosing = _live_arena.current_explicit()
         self._plan = Plan(
-            source, arena, enclosing and public_arena(enclosing), bool(ordered), max_in_flight
+            source,
+            arena,
+            public_arena(enclosing) if enclosing else None,
+            bool(ordered),
+            max_in_flight,
         )
         self._shows_progress = progress
         self._run: Run | None = None
@@ -216,7 +220,7 @@ class Pipeline(Generic[T]):
         return run
 
     def close(self) -> None:
-        """Stops the work, and waits for the calls that are running, but not for a blocked source."""
+        """Stops the work, and waits for running calls, but not for a blocked source."""
         self._stop().wait(IN_FULL)
 
     def __enter__(self) -> Self:

@@ -98,8 +98,8 @@ class Segment:
             part._build(core.add_native, settings, function._as_body(filters=filters), filters)
             core.keep(function)
         elif stage.is_async:
-            body = self._deferred(part, stage, concurrency)
-            part._build(core.add_call, settings, body, _core.Style.deferred)
+            hand_over = self._deferred(part, stage, concurrency)
+            part._build(core.add_call, settings, hand_over, _core.Style.deferred)
         else:
             body = _opening(function, concurrency > 1) if stage.kind == "flat_map" else function
             style = _core.Style.filter if filters else _core.Style.map

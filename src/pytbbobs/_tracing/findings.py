@@ -71,7 +71,8 @@ def _bottlenecks(timeline: Timeline) -> Iterator[Finding]:
             node.name,
             f"Stage {node.name!r} limits throughput.",
             f"At concurrency {node.concurrency} it was busy {load:.0%} of the "
-            f"{_time(spans[node.graph])} that its graph ran, {_time(node.busy / node.calls)} a call.",
+            f"{_time(spans[node.graph])} that its graph ran, "
+            f"{_time(node.busy / node.calls)} a call.",
             "Raise its concurrency. If it must stay serial, as a source must, move some of its "
             "work to a parallel stage.",
         )
@@ -99,7 +100,7 @@ def _gil(timeline: Timeline) -> Iterator[Finding]:
     waits = [wait.end - wait.start for wait in timeline.gil_waits if wait.thread in working]
     long_waits = [wait for wait in waits if wait > _MILLISECOND]
     total, busy = sum(waits), sum(node.busy for node in timeline.active_nodes())
-    contended = len(long_waits) >= max(3, 0.4 * len(waits)) or total > busy
+    contended = len(long_waits) >= max(3, 0.4 * len(waits)) or sum(long_waits) > 0.15 * busy
     if contended and total > _WORTH_JUDGING:
         yield Finding(
             "gil",
@@ -166,7 +167,7 @@ def _drops(timeline: Timeline) -> Iterator[Finding]:
                 node.name,
                 f"Node {node.name!r} dropped messages.",
                 f"{node.drops:,} were refused by a successor, or had a key already in use.",
-                "Put a QueueNode before the successor that refuses, or give it the queueing policy.",
+                "Put a QueueNode before the successor that refuses, or make it queueing.",
             )
 
 

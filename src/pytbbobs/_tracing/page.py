@@ -103,7 +103,8 @@ def render(timeline: Timeline) -> str:
         raise ImportError("the HTML page needs plotly: run `pip install plotly`") from error
     found = [
         f"<div class=finding><strong>{_escape(finding.problem)}</strong>"
-        f"<p>Evidence: {_escape(finding.evidence)}</p><p>Remedy: {_escape(finding.remedy)}</p></div>"
+        f"<p>Evidence: {_escape(finding.evidence)}</p>"
+        f"<p>Remedy: {_escape(finding.remedy)}</p></div>"
         for finding in findings.find(timeline)
     ]
     files = importlib.resources.files(__package__)

@@ -63,7 +63,7 @@ class Trace:
     def summary(self) -> str:
         """The findings, each with its evidence and a remedy, and the time in each node."""
         parts = ["\n".join(findings.overview(self._timeline))]
-        parts += map(str, self.findings() or ["No findings."])
+        parts += list(map(str, self.findings())) or ["No findings."]
         if rows := findings.table_rows(self._timeline, 20):
             parts.append(_text.table(findings.TABLE_HEADER, rows))
         return "\n\n".join(parts)

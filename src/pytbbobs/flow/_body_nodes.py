@@ -150,7 +150,8 @@ class MultifunctionNode(_BodyNode[In, Any]):
             graph._core.add_call, settings, lambda m: body(m, ports), _core.Style.consume
         )
         self.inputs = (InputPort(self, core.input(0)),)
-        self.outputs = ports = body_ports(self, outputs)
+        ports: Sequence[BodyPort] = body_ports(self, outputs)
+        self.outputs = ports
 
 
 class Gateway:

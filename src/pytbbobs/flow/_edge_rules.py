@@ -38,7 +38,7 @@ def check_new_edge(start: "OutputPort[Any]", end: "InputPort[Any]") -> None:
         return
     if source._reservable is False:
         raise ValueError(
-            f"a reserving join cannot reserve messages from {source!r}: put a QueueNode between them"
+            f"a reserving join cannot reserve messages from {source!r}: put a QueueNode between"
         )
     if not source._never_runs_out and any(start in port._sources for port in target.inputs):
         raise ValueError(

@@ -1,0 +1,217 @@
+import gc
+import itertools
+import json
+import os
+import re
+import shutil
+import subprocess
+import threading
+import time
+
+import pytest
+from support import AWKWARD, FREE_THREADED, ROOT, Gate, collect, in_thread, python, two_cpus
+
+import pytbbobs as tbb
+from pytbbobs import flow
+
+STORED = ROOT / "tests" / "data" / "trace-v1.json"
+
+
+def run_chain(arena, count, *stages):
+    with flow.Graph(arena) as g:
+        source = node = flow.InputNode(g, range(count))
+        for name, concurrency, body in stages:
+            node = node >> flow.FunctionNode(g, concurrency, body, name=name)
+        collect(node)
+        source.activate()
+
+
+def nap(message):
+    time.sleep(0.002)
+    return message
+
+
+def kinds(trace):
+    return {(finding.kind, finding.subject) for finding in trace.findings()}
+
+
+def record_awkward_run(path):
+    def run():
+        threading.current_thread().name = AWKWARD
+        with tbb.trace(path) as trace:
+            run_chain(tbb.TaskArena(3, name=AWKWARD), 40, (AWKWARD, 1, nap), ("after", 0, abs))
+            gc.collect()
+        return trace
+
+    return in_thread(run)()
+
+
+def test_the_file_follows_the_trace_event_format(threads, tmp_path):
+    trace = record_awkward_run(tmp_path / "run.json")
+    document = json.loads((tmp_path / "run.json").read_text())
+    assert document["otherData"]["pytbbobs"]["format_version"] == 1
+    events = document["traceEvents"]
+    required = {"X": {"ts", "dur"}, "C": {"ts"}, "i": {"ts", "s"}, "M": set()}
+    assert all({"name", "pid", "tid", "args"} | required[e["ph"]] <= e.keys() for e in events)
+    assert {"name": AWKWARD} in [e["args"] for e in events if e["name"] == "thread_name"]
+
+    spans = [event for event in events if event["ph"] == "X"]
+    calls = [span for span in spans if span["cat"] == "call" and span["name"] == AWKWARD]
+    assert len(calls) == 40 and all(call["dur"] >= 1900 for call in calls)
+    assert all(call["args"]["cpu"] in os.sched_getaffinity(0) for call in calls)
+    # The format requires a thread's spans to nest, and each call must lie in a stay.
+    spans.sort(key=lambda span: (span["tid"], span["ts"], -span["dur"]))
+    for _, lane in itertools.groupby(spans, key=lambda span: span["tid"]):
+        outer = []
+        for span in lane:
+            start, end = round(span["ts"] * 1000), round((span["ts"] + span["dur"]) * 1000)
+            outer = [(until, name) for until, name in outer if until > start]
+            assert all(end <= until for until, _ in outer)
+            assert span["cat"] != "call" or AWKWARD in [name for _, name in outer]
+            outer.append((end, span["name"]))
+    assert tbb.Trace.load(tmp_path / "run.json").summary() == trace.summary()
+
+
+def test_overflow_is_counted_exactly():
+    def record(**options):
+        g = flow.Graph(tbb.TaskArena(1))
+        queue = flow.QueueNode(g)
+        with tbb.trace(**options) as trace:
+            for number in range(1000):
+                queue.try_put(number)
+        g.wait_for_all()
+        return trace
+
+    assert record().missing_events == 0
+    assert "900 later events are missing" in record(max_events=100).summary()
+
+
+def test_it_is_written_when_the_block_raises_and_fails_early_on_a_bad_path(tmp_path):
+    with pytest.raises(KeyError), tbb.trace(tmp_path / "run.json") as trace:
+        assert not (tmp_path / "run.json").exists()
+        with pytest.raises(RuntimeError, match="only one"), tbb.trace(tmp_path / "second.json"):
+            pass
+        with pytest.raises(RuntimeError, match="has ended"):
+            trace.summary()
+        raise KeyError
+    assert os.listdir(tmp_path) == ["run.json"]
+    assert tbb.Trace.load(tmp_path / "run.json").findings() == []
+    for path in (tmp_path, tmp_path / "nowhere" / "run.json"):
+        with pytest.raises(OSError, match=re.escape(str(path))), tbb.trace(path):
+            pytest.fail("the work started")
+
+
+def test_a_healthy_graph_has_no_findings(arena):
+    with tbb.trace() as trace:
+        run_chain(arena, 100, ("first", 0, nap), ("second", 0, nap))
+    assert "No findings." in trace.summary()
+
+
+def test_a_serial_stage_is_the_bottleneck_and_its_queue_grows(arena):
+    with tbb.trace() as trace:
+        run_chain(arena, 150, ("quick", 0, abs), ("slow", 1, nap))
+    assert kinds(trace) == {("bottleneck", "slow"), ("growing queue", "slow")}
+    assert re.search(r"'slow' limits throughput.\n  Evidence: .*\n  Remedy: ", trace.summary())
+
+
+@two_cpus
+@pytest.mark.skipif(FREE_THREADED, reason="its subject is the GIL")
+def test_python_bodies_wait_for_the_gil(arena):
+    def compute(_):
+        end = time.thread_time() + 0.002
+        while time.thread_time() < end:
+            pass
+
+    with tbb.trace() as trace:
+        run_chain(arena, 150, ("compute", 0, compute))
+    assert kinds(trace) == {("gil", "")}
+
+
+def test_an_arena_without_a_worker_and_drops():
+    with tbb.trace() as trace, pytest.warns(flow.DroppedMessageWarning):
+        with flow.Graph(tbb.TaskArena(1, name="lonely")) as g:
+            fork, gate = flow.BroadcastNode(g, name="fork"), Gate()
+            fork >> flow.FunctionNode(g, 1, gate, policy="rejecting")
+            fork.try_put(1), fork.try_put(2), gate.open()
+    assert kinds(trace) == {("no worker", "lonely"), ("drops", "fork")}
+
+
+@pytest.mark.parametrize(("ending", "code"), [("", 0), ("sys.exit(5)", 5), ("1 / 0", 1)])
+def test_the_command_traces_an_unchanged_script(tmp_path, ending, code):
+    (tmp_path / "beside.py").write_text("def stage(item): return item")
+    (tmp_path / "job.py").write_text(
+        "import os, sys, beside, pytbbobs\nprint(__name__, sys.argv[1:]); os.chdir('/')\n"
+        f"pytbbobs.Pipeline(range(9)).map(beside.stage).run()\n{ending}"
+    )
+    result = python("-m", "pytbbobs", "trace", "job.py", "-o", "x", cwd=tmp_path)
+    assert (result.returncode, result.stdout) == (code, "__main__ ['-o', 'x']\n")
+    report = python("-m", "pytbbobs", "report", "run.json", "--html", "run.html", cwd=tmp_path)
+    assert (
+        re.search(r"^stage +9 ", report.stdout, re.MULTILINE) and (tmp_path / "run.html").exists()
+    )
+
+
+@pytest.mark.parametrize(
+    ("change", "cause"),
+    [
+        (lambda data: data[: len(data) // 2], "is truncated"),
+        (lambda data: b"", "is empty"),
+        (lambda data: b"\x1f\x8b\x08\xff", "not JSON text"),
+        (lambda data: b"a,b\n1,2\n", "not a pytbbobs trace"),
+        (lambda data: b'[{"ph": "X"}]', "not a trace that pytbbobs wrote"),
+        (lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "upgrade"),
+        (lambda data: data.replace(b'"slot"', b'"seat"'), "a field is missing"),
+    ],
+)
+def test_a_damaged_or_foreign_file_gives_one_line(tmp_path, change, cause):
+    (tmp_path / "bad.json").write_bytes(change(STORED.read_bytes()))
+    result = python("-m", "pytbbobs", "report", tmp_path / "bad.json")
+    assert result.returncode == 1 and cause in result.stderr and result.stderr.count("\n") == 1
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_a_version_1_trace_opens_however_it_was_saved(tmp_path, encoding):
+    text = json.dumps(json.loads(STORED.read_text()), indent=2, sort_keys=True)
+    (tmp_path / "saved.json").write_text(text, encoding, newline="\r\n")
+    trace = tbb.Trace.load(tmp_path / "saved.json")
+    assert kinds(trace) == {("bottleneck", "slow"), ("growing queue", "slow")}
+    assert trace.summary() == tbb.Trace.load(STORED).summary()
+
+
+ZOOM = """<script>
+const segments = () => plot.data.map(series => series.x.length).reduce((a, b) => a + b);
+const whole = segments();
+setTimeout(() => Plotly.relayout(plot, {"xaxis.range": [0, data.duration / 10]}), 100);
+setTimeout(() => document.body.dataset.result = JSON.stringify({
+  title: document.title, whole, zoomed: segments(),
+  text: [".finding strong", ".legendtext", ".ytick", "figure", "td"].map(selector =>
+    [...document.querySelectorAll(selector)].some(e => e.textContent.includes("</" + "script>"))),
+}), 500);
+</script>"""
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
+def test_the_page_draws_and_zooms_in_a_real_browser_and_names_stay_text(threads, tmp_path):
+    import html
+
+    page = tmp_path / "run.html"
+    record_awkward_run(None).save_html(page)
+    assert not re.search(
+        r"<(script|link|img)[^>]* (src|href)=", page.read_text().split("<script>")[0]
+    )
+    page.write_text(page.read_text() + ZOOM)
+    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
+    flags += ["--disable-background-networking", "--disable-component-update"]
+    flags += ["--no-sandbox"] * (os.geteuid() == 0)
+    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--virtual-time-budget=5000", "--dump-dom"]
+    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
+    shown = subprocess.run(
+        ["chromium", *flags, page.as_uri()],
+        capture_output=True,
+        text=True,
+        timeout=100,
+        env=environment,
+    )
+    result = json.loads(html.unescape(re.search(r'data-result="(.*?)"', shown.stdout)[1]))
+    assert (result["title"], result["text"]) == ("pytbbobs trace", [True] * 5)
+    assert 0 < result["zoomed"] < result["whole"]
