@@ -32,7 +32,9 @@ if(PYTBBOBS_DEBUG_TBB)
   target_compile_definitions(_core PRIVATE TBB_USE_DEBUG=1)
 endif()
 if(PYTBBOBS_SANITIZE)
-  target_compile_options(_core PRIVATE -fsanitize=${PYTBBOBS_SANITIZE} -fno-sanitize-recover=undefined -fno-omit-frame-pointer)
+  # No vptr check: oneTBB's headers cast a task that they have just destroyed.
+  target_compile_options(_core PRIVATE -fsanitize=${PYTBBOBS_SANITIZE} -fno-sanitize=vptr
+    -fno-sanitize-recover=all -fno-omit-frame-pointer)
   target_link_options(_core PRIVATE -fsanitize=${PYTBBOBS_SANITIZE})
 endif()
 

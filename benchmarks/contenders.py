@@ -1,6 +1,5 @@
 """Ways to put items through a chain of functions. Each returns the results, in any order."""
 
-import importlib.util
 import queue
 import threading
 from collections.abc import Callable, Sequence
@@ -109,12 +108,12 @@ def spdl(items: Sequence, stages: Stages) -> list:
 
 
 def installed_peers() -> dict[str, Callable]:
-    peers = {"tbb4py": ("tbb", tbb4py), "Dask": ("dask", dask), "SPDL": ("spdl", spdl)}
     found = {"ThreadPoolExecutor": thread_pool}
-    for name, (module, peer) in peers.items():
-        if importlib.util.find_spec(module):
-            peer(range(2), [abs])  # so that no round pays for the import
-            found[name] = peer
+    for name, peer in {"tbb4py": tbb4py, "Dask": dask, "SPDL": spdl}.items():
+        try:
+            peer(range(2), [abs])  # also so that no round pays for the import
+        except ImportError:
+            print(f"{name} does not import on this interpreter, and is left out.")
         else:
-            print(f"{name} is not installed for this interpreter, and is left out.")
+            found[name] = peer
     return found

@@ -5,6 +5,7 @@ import itertools
 import os
 import sys
 import threading
+import time
 from concurrent import futures
 
 import pytest
@@ -232,3 +233,11 @@ def test_tasks_finish_before_atexit_handlers():
         tbb.ArenaExecutor(1).submit(lambda: (threading.main_thread().join(0.05), print("task")))
     """)
     assert result.stdout == "task\nhandler\n"
+
+
+@own_process
+def test_queued_tasks_still_run_when_the_thread_limit_drops_to_one():
+    with tbb.ArenaExecutor(1) as executor:
+        submitted = [executor.submit(time.sleep, 0.002) for _ in range(50)]
+        with tbb.GlobalControl(1):
+            assert futures.wait(submitted, PATIENCE).not_done == set()

@@ -254,7 +254,7 @@ def enqueue_in(
     task = _core.Group.create()
     # oneTBB lends no thread to an arena of several slots that are all reserved.
     if live.reserved_slots == live.concurrency > 1:
-        task.attend_while_busy(True)
+        task.attend_while_busy(_core.Attend.always)
     task.run(live, fn, args, kwargs, functools.partial(_report_failure, fn), True, False)
 
 

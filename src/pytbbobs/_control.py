@@ -38,6 +38,9 @@ _limit = _Parameter(_core.Control.parallelism)
 _stack = _Parameter(_core.Control.stack_size)
 _demands: dict[int, int] = {}
 
+when_workers_vanish: list[Callable[[], None]] = []
+"""Called when a GlobalControl brings the thread limit down to one."""
+
 
 def default_limit() -> int:
     return _core.default_concurrency(*ANYWHERE)
@@ -136,6 +139,9 @@ class GlobalControl:
                 if value is not None:
                     parameter.requests[token] = value
             _apply()
+        if max_allowed_parallelism == 1:
+            for callback in when_workers_vanish:
+                callback()
         if max_allowed_parallelism is not None:
             _warn_if_demand_is_cut()
 

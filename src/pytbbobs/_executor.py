@@ -17,7 +17,7 @@ from typing import Any, ParamSpec, TypeVar
 
 from pytbbobs import _checks, _core, _process
 from pytbbobs._arena import TaskArena, check_arena, own_arena, warn_if_too_few_slots
-from pytbbobs._control import Demand, default_limit
+from pytbbobs._control import Demand, default_limit, when_workers_vanish
 from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._node import Node
 
@@ -97,8 +97,7 @@ class _Pool(Node[Any, None]):
         core = self.graph._core
         core.isolates_bodies = True
         self._is_running_here = core.is_running_here
-        # Nobody waits in the arena, so stand-ins fill the slots that workers cannot.
-        core.attend_while_busy(demand is None)
+        self.find_threads()
         node = self._build(core.add_call, self._settings(workers), self._run, _core.Style.consume)
         self._put = node.input(0).put
         _pools[id(self)] = self
@@ -117,6 +116,11 @@ class _Pool(Node[Any, None]):
             self._unstarted[ticket] = (future, contextvars.copy_context(), fn, args, kwargs)
             self._put(ticket)
         return future
+
+    def find_threads(self) -> None:
+        """Nobody waits in the arena, so stand-ins fill the slots that workers cannot."""
+        when = _core.Attend.if_workerless if self._demand else _core.Attend.always
+        self.graph._core.attend_while_busy(when)
 
     def before_wait(self, ticket: int, timeout: float | None) -> None:
         if self._is_running_here():
@@ -197,13 +201,23 @@ class _Pool(Node[Any, None]):
         self._drained.set()
 
 
+def _living_pools() -> list[_Pool]:
+    return [pool for reference in _pools.valuerefs() if (pool := reference())]
+
+
+def _find_threads() -> None:
+    for pool in _living_pools():
+        pool.find_threads()
+
+
 def _finish_all() -> None:
-    while pools := [pool for ref in _pools.valuerefs() if (pool := ref())]:
+    while pools := _living_pools():
         for pool in pools:
             pool.shut_down(wait=True, cancel_futures=False)
             _pools.pop(id(pool), None)
 
 
+when_workers_vanish.append(_find_threads)
 _process.before_exit.append(_finish_all)
 # Where ThreadPoolExecutor finishes: before atexit handlers, and in multiprocessing's children too.
 with contextlib.suppress(RuntimeError):  # imported during exit

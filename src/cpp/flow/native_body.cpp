@@ -38,7 +38,7 @@ void NativeFunction::run_indexes(std::int64_t first, std::int64_t step, std::int
         if (!waiter || !waiter->woken())
             continue;
         was_woken = true;
-        waiter->sleep(std::nullopt); // returns at once, ready for the next tick
+        waiter->rearm();
         poll_signals();
         if (interrupt_pending() && work)
             if (Attached python; python)

@@ -1,5 +1,6 @@
 #include "runtime/waiter.hpp"
 
+#include "runtime/affinity.hpp"
 #include "runtime/lifecycle.hpp"
 
 #include <pthread.h>
@@ -56,6 +57,7 @@ Waiter::~Waiter() {
 
 // oneTBB's wait has no timeout, so only another thread can end it.
 void Waiter::tick_while_needed() {
+    Affinity::of_process().apply(); // its creator may be pinned
     for (;;) {
         std::this_thread::sleep_for(tick);
         std::lock_guard lock(registry.mutex);
@@ -75,14 +77,14 @@ void Waiter::wake() noexcept {
     std::lock_guard lock(mutex_);
     if (woken_.exchange(true))
         return;
-    latch_.release();
+    if (std::exchange(latched_, false))
+        latch_.release();
     changed_.notify_one();
 }
 
 void Waiter::rearm() noexcept {
     std::lock_guard lock(mutex_);
-    if (woken_.exchange(false))
-        latch_.reserve();
+    woken_ = false;
 }
 
 void Waiter::spin(Ticks limit) const noexcept {
@@ -103,8 +105,15 @@ void Waiter::sleep(Deadline deadline) noexcept {
 }
 
 void Waiter::run_tasks() noexcept {
-    tbb::detail::d1::wait(latch_, task_context());
-    rearm();
+    std::unique_lock lock(mutex_);
+    if (!woken()) {
+        latched_ = true;
+        latch_.reserve();
+        lock.unlock();
+        tbb::detail::d1::wait(latch_, task_context());
+        lock.lock();
+    }
+    woken_ = false;
 }
 
 Waiter* Waiter::innermost() noexcept { return innermost_waiter; }

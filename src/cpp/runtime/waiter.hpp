@@ -34,6 +34,8 @@ class Waiter {
     void wake() noexcept;
     bool woken() const noexcept { return woken_.load(std::memory_order_acquire); }
 
+    void rearm() noexcept;
+
     // These block, so the thread is detached.
     void spin(Ticks limit) const noexcept;
     void sleep(Deadline deadline) noexcept;
@@ -45,12 +47,12 @@ class Waiter {
 
   private:
     static void tick_while_needed();
-    void rearm() noexcept;
 
     std::mutex mutex_;
     std::condition_variable changed_;
     std::atomic<bool> woken_{false};
-    tbb::detail::d1::wait_context latch_{1};
+    tbb::detail::d1::wait_context latch_{0};
+    bool latched_ = false; // only while the thread is in run_tasks()
     bool ticked_;
     Waiter* outer_;
 };

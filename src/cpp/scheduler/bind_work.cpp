@@ -1,9 +1,17 @@
 #include "runtime/casters.hpp"
 #include "scheduler/group.hpp"
 
+#include <pybind11/native_enum.h>
+
 namespace pytbbobs {
 
 void bind_work(py::module_& module) {
+    py::native_enum<Work::Attend>(module, "Attend", "enum.Enum")
+        .value("never", Work::Attend::never)
+        .value("if_workerless", Work::Attend::if_workerless)
+        .value("always", Work::Attend::always)
+        .finalize();
+
     py::class_<Work>(module, "Work")
         .def("wait", &Work::wait)
         .def("cancel", &Work::cancel)

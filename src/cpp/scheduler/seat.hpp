@@ -1,8 +1,8 @@
 // Where one thread is: the arenas that it has entered, and the calls that it is inside.
 #pragma once
 
+#include "runtime/affinity.hpp"
 #include "runtime/object.hpp"
-#include "scheduler/affinity.hpp"
 
 #include <oneapi/tbb/spin_mutex.h>
 

@@ -141,9 +141,12 @@ class Wait {
     void rest_while_quiet(Arena& arena) {
         WaitList::Entry entry(arena.resting, waiter_);
         unsigned stirs = arena.stirs;
-        for (bool quiet = false; poll_signals(), !should_return() && stirs == arena.stirs;) {
+        // Other libraries' tasks do not stir the arena, so look again now and then.
+        Deadline until = after(2);
+        for (bool quiet = false;
+             poll_signals(), !should_return() && stirs == arena.stirs && !passed(until);) {
             if (quiet)
-                waiter_.sleep(std::nullopt);
+                waiter_.sleep(until);
             else if (!(quiet = run_tasks_for_a_tick()))
                 return;
         }

@@ -125,6 +125,12 @@ void Watch::on_scheduler_entry(bool is_worker) {
         set_threads_started(true);
     trace::record_instant(trace::Kind::entry, 0, id, is_worker);
     update(stay);
+    // oneTBB has marked a joining worker as idle, and asserts against it if a hook has given it a
+    // task. A wait for nothing clears the mark.
+    if (is_worker && stay.mask_saved) {
+        tbb::detail::d1::wait_context nothing(0);
+        tbb::detail::d1::wait(nothing, task_context());
+    }
 }
 
 void Watch::on_scheduler_exit(bool) {

@@ -14,10 +14,22 @@ void Work::note_origin(const Arena& arena, bool was_idle) noexcept {
 void Work::become_busy() noexcept {
     ++pins_;
     Py_INCREF(owner_);
-    if (attendance_ == Attend::never)
+    if (attendance_ != Attend::never)
+        attend_all();
+}
+
+void Work::attend_while_busy(Attend when) {
+    if (stopped())
         return;
+    attendance_ = when;
+    attend_all();
+}
+
+void Work::attend_all() {
+    std::vector<std::unique_ptr<Attendance>> replaced;
     std::lock_guard lock(mutex_);
-    if (attended_.empty())
+    replaced.swap(attended_);
+    if (attendance_ != Attend::never && pending_.load() > 0)
         for (const auto& arena : arenas_)
             attend(arena);
 }

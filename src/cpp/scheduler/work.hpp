@@ -48,11 +48,9 @@ class Work {
     bool wait(std::optional<double> timeout, const Arena* preferred = nullptr,
               bool ignore_reservations = false);
 
-    // Has stand-ins run the work whenever there is any. With `always` false, only in an arena
-    // that gets no worker.
-    void attend_while_busy(bool always) {
-        attendance_ = always ? Attend::always : Attend::if_workerless;
-    }
+    // Has stand-ins run the work whenever there is any, from now on.
+    enum class Attend { never, if_workerless, always };
+    void attend_while_busy(Attend when);
 
   protected:
     // For a caller that is about to start work in `arena`.
@@ -74,10 +72,10 @@ class Work {
 
   private:
     friend class Wait;
-    enum class Attend { never, if_workerless, always };
     void become_busy() noexcept;
     void settle() noexcept;
     void attend(const std::shared_ptr<Arena>& arena);
+    void attend_all();
     void announce_if_idle() noexcept;
 
     PyObject* owner_ = nullptr;
@@ -92,7 +90,7 @@ class Work {
     std::mutex mutex_;
     std::vector<std::shared_ptr<Arena>> arenas_;
     std::atomic<int> arenas_version_{0};
-    Attend attendance_ = Attend::never;
+    std::atomic<Attend> attendance_{Attend::never};
     std::vector<std::unique_ptr<Attendance>> attended_;
 };
 

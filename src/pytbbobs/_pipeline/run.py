@@ -39,6 +39,7 @@ class Run:
             arena = own_arena(default + asked, 1, "pipeline", constraints, has_demand=asked > 0)
         self.graph = Graph(arena, "pipeline")
         self.graph._core.isolates_bodies = True
+        self._arenas = {self.graph._live}
         self._generators: list[Generator[Any, None, None]] = []
         self._segments = self._build(default)
         self._loop: EventLoop | None = None
@@ -56,7 +57,7 @@ class Run:
         for stage in plan.stages:
             upstream = segments[-1]
             live = stage.arena._activate() if stage.arena else None
-            graph._stage_arenas += [live] if live else []
+            self._arenas.add(live or graph._live)
             name = stage.name
             if stage.kind != "batch":
                 part = upstream.add(stage, plan.concurrency_of(stage, default), live)
@@ -91,7 +92,10 @@ class Run:
                 raise RuntimeError("the pipeline has been closed")
             self._started = True
             self._reserve(1)
-            self._held += [Demand("concurrency", self._threads), self.graph._attend()]
+            self._held += [
+                Demand("concurrency", self._threads),
+                *map(_core.Attendance, self._arenas),
+            ]
             if is_async or any(stage.is_async for stage in plan.stages):
                 from pytbbobs._pipeline.event_loop import EventLoop
 

@@ -31,7 +31,7 @@ class Graph:
         _checks.text_or_none("name", name)
         self.name = name
         self._live = live_or_current(arena)
-        self._stage_arenas: list[LiveArena] = []
+        self._awaiters = 0
         self._lock = threading.RLock()
         self._nodes: dict[str, Node[Any, Any]] = {}
         self._name_counts: dict[str, int] = {}
@@ -82,10 +82,12 @@ class Graph:
             self._core.wait(0, None, False)  # raises, and says why
         _core.require_running()
         loop, idle = asyncio.get_running_loop(), asyncio.Event()
-        stand_ins = [] if self._core.idle() else self._attend()
+        if not self._core.idle():
+            self._live.require_spare_slot()
+        self._count_awaiters(+1)
 
         def wake() -> None:
-            stand_ins.clear()
+            self._count_awaiters(-1)
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(idle.set)
 
@@ -271,9 +273,10 @@ class Graph:
             for conclusion in self._conclusions:
                 conclusion()
 
-    def _attend(self) -> list[_core.Attendance]:
-        """Stand-in threads work for the caller until the list is emptied."""
-        return [_core.Attendance(live) for live in {self._live, *self._stage_arenas}]
+    def _count_awaiters(self, change: int) -> None:
+        with self._lock:
+            self._awaiters += change
+            self._core.attend_while_busy(_core.Attend["always" if self._awaiters else "never"])
 
     def _when_idle(self, callback: Callable[[], object]) -> None:
         self._idle_callbacks.append(callback)

@@ -1,4 +1,4 @@
-#include "scheduler/affinity.hpp"
+#include "runtime/affinity.hpp"
 
 #include <oneapi/tbb/info.h>
 #include <unistd.h>
