@@ -1,3 +1,4 @@
+import contextlib
 import gc
 import threading
 
@@ -44,6 +45,16 @@ def test_cancel_skips_unstarted_tasks():
         group.run(done.append, 2)
         raise KeyError
     assert done == [] and not group.is_cancelled()
+
+
+def test_a_failure_at_the_moment_of_a_timeout_is_not_lost(arena):
+    for _ in range(300):
+        group = tbb.TaskGroup(arena)
+        group.run(divmod, 1, 0)
+        with pytest.raises(ZeroDivisionError):
+            with contextlib.suppress(TimeoutError):
+                group.wait(1e-5)
+            group.wait()
 
 
 def test_a_timed_wait_leaves_the_tasks_running(arena):

@@ -80,23 +80,28 @@ def test_threadpoolctl_lists_and_limits_onetbb():
 @pytest.mark.parametrize("imports", ["numba, pytbbobs", "pytbbobs, numba"])
 def test_numba_shares_our_libtbb_but_not_the_callers_arena(imports):
     source = f"""import {imports}
-import ctypes, os, numpy as np, pytbbobs as tbb
-affinity = ctypes.CDLL(None).sched_getaffinity
-affinity.argtypes = [ctypes.c_int, ctypes.c_size_t, ctypes.c_void_p]
+import ctypes, numpy as np, pytbbobs as tbb
+libc, pointer = ctypes.CDLL(None), ctypes.c_void_p
+affinity, meet = libc.sched_getaffinity, libc.pthread_barrier_wait
+affinity.argtypes, meet.argtypes = [ctypes.c_int, ctypes.c_size_t, pointer], [pointer]
 
 @numba.njit(parallel=True)
-def slots_of_loop(masks):
-    for row in numba.prange(len(masks)):
+def masks_of_two_threads(barrier):
+    masks = np.zeros((2, 128), np.uint8)
+    for row in numba.prange(2):
+        meet(barrier)
         affinity(0, 128, masks[row].ctypes.data)
-    return numba.get_num_threads()
+    return masks
 
-masks = np.zeros((2000, 128), np.uint8)
+barrier = ctypes.create_string_buffer(64)
+libc.pthread_barrier_init(barrier, None, 2)
 arena = tbb.TaskArena(tbb.Constraints(numa_id=1))
-slots_of_loop(masks)
-threads = arena.execute(slots_of_loop, masks)
+masks_of_two_threads(ctypes.addressof(barrier))
+masks = arena.execute(masks_of_two_threads, ctypes.addressof(barrier))
 print(numba.threading_layer(), tbb.diagnostics()["libtbb"].count("libtbb"))
-print(arena.max_concurrency(), threads)
+print(sorted(np.unpackbits(masks, axis=1).sum(axis=1).tolist()))
 """
     with topology_env("two-numa") as env:
         result = python("-c", source, env={**env, "NUMBA_THREADING_LAYER": "tbb"}, cpus=CPUS[:2])
-    assert result.stdout == "tbb 1\n1 2\n", result.stderr
+    # The caller keeps its one CPU; the thread that joins it has both.
+    assert result.stdout == "tbb 1\n[1, 2]\n", result.stderr

@@ -254,6 +254,19 @@ def test_a_removed_edge_stays_removed_after_a_refusal(g):
     assert (results.drain(), queue.drain()) == ([0], [1, 2])
 
 
+def test_a_removed_edge_from_a_function_node_stays_removed_too(g):
+    node, limiter = flow.FunctionNode(g, flow.serial, abs), flow.LimiterNode(g, 1)
+    results = collect(node >> limiter)
+    with pytest.warns(flow.DroppedMessageWarning):
+        feed(node, range(2))
+        g.wait_for_all()
+    flow.remove_edge(node, limiter)
+    limiter.decrementer.try_put(None)
+    node.try_put(2)
+    g.wait_for_all()
+    assert results.drain() == [0]
+
+
 def test_overwrite_and_write_once(g):
     latest, first = flow.OverwriteNode(g), flow.WriteOnceNode(g)
     assert [node.try_put(n) for node in (latest, first) for n in (1, 2)] == [True] * 3 + [False]

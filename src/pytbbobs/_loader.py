@@ -56,9 +56,10 @@ def _load() -> None:
                 "the package that loads it, or upgrade that copy"
             ) from error
         raise ImportError(
-            f"pytbbobs found no {_SONAME} as new as the one it was built against. Run `pip install -U tbb` in "
-            "this environment. `pip install --target` discards that package's libraries, so use "
-            "a virtual environment or --prefix, or name their folder in LD_LIBRARY_PATH"
+            f"pytbbobs found no {_SONAME} as new as the one it was built against. Run "
+            "`pip install -U tbb` in this environment. `pip install --target` discards that "
+            "package's libraries, so use a virtual environment, or name a folder that has them "
+            "in LD_LIBRARY_PATH"
         ) from error
 
 

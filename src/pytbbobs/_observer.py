@@ -3,7 +3,7 @@
 import threading
 import weakref
 from collections.abc import Iterable
-from typing import Self
+from typing import TYPE_CHECKING, Self
 
 from pytbbobs import _checks, _core
 from pytbbobs._arena import TaskArena, check_arena, live_or_current
@@ -14,7 +14,13 @@ from pytbbobs._live_arena import LiveArena
 _switch = threading.RLock()
 
 
-class _ObserverType(type(_core.Observer)):  # type: ignore[misc]
+if TYPE_CHECKING:
+    _Pybind11Type = _core._Pybind11Type
+else:
+    _Pybind11Type = type(_core.Observer)
+
+
+class _ObserverType(_Pybind11Type):
     """pybind11's metaclass cannot be imported, so cloudpickle could not send a subclass to Dask."""
 
 

@@ -90,7 +90,7 @@ def read(path: StrPath) -> Timeline:
         version = about["format_version"]
     except (KeyError, TypeError):
         raise ValueError(f"{name} is JSON, but not a trace that pytbbobs wrote") from None
-    if version != FORMAT_VERSION:
+    if str(version) != str(FORMAT_VERSION):
         raise ValueError(
             f"{name} has format version {version!r}, and this pytbbobs reads version "
             f"{FORMAT_VERSION}: upgrade pytbbobs"
@@ -98,7 +98,7 @@ def read(path: StrPath) -> Timeline:
     try:
         return _timeline(about, document["traceEvents"])
     except (KeyError, TypeError, ValueError, OverflowError) as error:
-        raise ValueError(f"{name} is damaged: a field is missing or wrong ({error!r})") from None
+        raise ValueError(f"{name} is damaged: a field is missing or wrong: {error}") from None
 
 
 def _graph(stored: Any) -> dict[str, Any]:
@@ -158,4 +158,6 @@ def _timeline(about: Any, events: Any) -> Timeline:
             timeline.depths.append(Mark(thread, start, int(event["id"]), int(args["queued"])))
         elif category == "drop":
             timeline.drops.append(Mark(thread, start, int(args["node"]), 1))
+        elif category != "backlog":
+            raise ValueError(f"unknown category {category!r}")
     return timeline

@@ -35,10 +35,11 @@ function visible(series, from, to) {
       }
       // A wide call gives up its last pixel, so that its neighbour stands apart from it.
       end = Math.max(end, Math.min(times[i + 1], to) - (wide ? pixel : 0));
-      x[x.length - 2] = Math.max(end, x[x.length - 3] + pixel / 2);
+      x[x.length - 2] = Math.max(end, x[x.length - 3] + pixel);
     }
   }
-  return {type: "scatter", mode: "lines", name: series.name, line: series.line, x, y,
+  return {type: "scatter", mode: "lines", name: series.name, x, y,
+          line: {...series.line, simplify: false},
           hoverinfo: series.kind === "stay" ? "skip" : "x+name", hoverlabel: {namelength: -1}};
 }
 
