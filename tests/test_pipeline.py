@@ -283,6 +283,7 @@ def test_stages_see_the_context_of_the_code_that_added_them():
         (lambda p: p.filter(None), TypeError, "filter stage must be callable"),
         (lambda p: p.map(abs, on_error="skip"), TypeError, "on_error"),
         (lambda p: p.map(is_odd, arena=tbb.TaskArena()), ValueError, "event loop"),
+        (lambda p: p.map(numbers), TypeError, "use flat_map"),
         (lambda p: p.batch(0), ValueError, "batch size"),
         (lambda p: (p.run(), iter(p)), RuntimeError, "already been run"),
         (lambda p: (p.run(), p.map(abs)), RuntimeError, "has been started"),

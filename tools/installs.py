@@ -15,6 +15,14 @@ BASE = Path(sys._base_executable)
 ENVIRONMENT = {name: value for name, value in os.environ.items() if name != "LD_LIBRARY_PATH"}
 VERSION = f"{sys.version_info.major}.{sys.version_info.minor}"
 
+# finalize() ends threads that have run Python, which the wheels' C++ runtime does differently.
+SMOKE_TEST = """
+import pytbbobs as tbb
+assert tbb.diagnostics()["tbbbind"]
+assert sum(tbb.Pipeline(range(100), tbb.TaskArena(1)).map(abs)) == 4950
+tbb.finalize()
+"""
+
 
 def wheel_for(python: Path) -> Path:
     source = "import sys; print('cp%d%d' % sys.version_info[:2] + sys.abiflags, end='')"
@@ -34,7 +42,7 @@ def install(python: Path, *arguments: object, **variables: str) -> None:
 def check(python: Path, **variables: str) -> None:
     options = {"cwd": "/", "env": {**ENVIRONMENT, **variables}}
     run(python, "-m", "pytbbobs", "demo", stdout=subprocess.DEVNULL, **options)
-    run(python, "-c", "import pytbbobs; assert pytbbobs.diagnostics()['tbbbind']", **options)
+    run(python, "-c", SMOKE_TEST, **options)
 
 
 def check_import_fails(python: Path, source: str, *words: object, **variables: str) -> None:

@@ -208,7 +208,8 @@ def public_arena(live: LiveArena) -> TaskArena:
 
 def check_arena(arena: object) -> None:
     if arena is not None and not isinstance(arena, TaskArena):
-        raise TypeError(f"arena must be a TaskArena or None, not {arena!r}")
+        hint = ": pass TaskArena(constraints)" if isinstance(arena, Constraints) else ""
+        raise TypeError(f"arena must be a TaskArena or None, not {arena!r}{hint}")
 
 
 def live_or_current(arena: TaskArena | None) -> LiveArena:

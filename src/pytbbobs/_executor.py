@@ -229,7 +229,8 @@ class ArenaExecutor(Executor):
 
     Without an arena it makes its own, and `max_workers` tasks run at once even on fewer CPUs.
     The threads are oneTBB's and move between executors, so `initializer` runs once on each
-    thread that comes, which may be more than `max_workers` times.
+    thread that comes, which may be more than `max_workers` times. `thread_name_prefix` names
+    the arena in traces, not the threads.
     """
 
     def __init__(

@@ -5,6 +5,9 @@
 
 #include <unistd.h>
 
+extern "C" int __cxa_thread_atexit_impl(void (*)(void*), void*, void*);
+extern "C" void* __dso_handle;
+
 namespace pytbbobs {
 
 std::atomic<void (*)(Ticks, Ticks)> gil_wait_listener{nullptr};
@@ -22,18 +25,19 @@ struct ThreadFlags {
 };
 thread_local ThreadFlags thread_flags;
 
-// Holds one extra count on the thread state, so that it lasts as long as the thread.
-struct LastingThreadState {
-    bool held = false;
-    ~LastingThreadState() {
-        thread_flags.ended = true;
-        if (!held)
-            return;
-        if (Attached python; python)
-            PyGILState_Release(PyGILState_LOCKED);
-    }
-};
-thread_local LastingThreadState lasting_state;
+void release_thread_state(void*) {
+    thread_flags.ended = true;
+    if (Attached python; python)
+        PyGILState_Release(PyGILState_LOCKED);
+}
+
+// Takes one extra count on the thread state, so that it lasts as long as the thread. It must be
+// released before glibc clears CPython's thread keys. A thread_local destructor is not enough: the
+// libstdc++ that wheels link runs those from a key of its own.
+void keep_thread_state() {
+    PyGILState_Ensure();
+    __cxa_thread_atexit_impl(release_thread_state, nullptr, &__dso_handle);
+}
 
 void spin_for_handover() {
     Ticks due = handover_by.load(std::memory_order_relaxed);
@@ -78,8 +82,8 @@ Attached::Attached() noexcept {
     else
         take_gil([this] { state_ = PyGILState_Ensure(); });
     if (is_new && !flags.ended) {
-        flags.native = lasting_state.held = true;
-        PyGILState_Ensure();
+        flags.native = true;
+        keep_thread_state();
     }
     if (outermost && flags.native && !flags.ended && !call(native_thread_setup))
         write_unraisable(take_exception(), native_thread_setup);

@@ -156,6 +156,8 @@ class Pipeline(Generic[T]):
             _checks.function("on_error", stage.on_error)
         _checks.text_or_none("name", stage.name)
         check_arena(stage.arena)
+        if inspect.isasyncgenfunction(stage.function) and stage.kind != "flat_map":
+            raise TypeError(f"an async generator cannot be a {stage.kind} stage: use flat_map")
         if stage.is_async and stage.arena:
             raise ValueError("an async stage runs on an event loop, so it cannot take an arena")
         if stage.concurrency is not None:
@@ -163,7 +165,9 @@ class Pipeline(Generic[T]):
             most = 2**31 - 1
             if not arena and not stage.is_async:
                 most = hard_limit() - 2 * default_limit() + 1 - self._plan.threads_asked_for()
-            stage.concurrency = _checks.within("concurrency", stage.concurrency, 1, most)
+            stage.concurrency = _checks.within(
+                "concurrency", stage.concurrency, 1, most, ", or None for the arena's"
+            )
             if arena and not stage.is_async:
                 warn_if_too_few_slots("concurrency", stage.concurrency, arena)
         self._plan.stages.append(stage)

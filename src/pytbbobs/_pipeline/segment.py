@@ -41,6 +41,7 @@ class _Part(Node[Any, Any]):
                 if second is not exception and second.__context__ is None:
                     object.__setattr__(second, "__context__", exception)  # it may be frozen
                 exception = second
+                self._add_note(exception, "on_error of stage")
         if isinstance(exception, StopIteration | StopAsyncIteration):
             # Raised from an iterator, it would pass for the end of the results.
             cause, exception = exception, RuntimeError(f"a stage raised {exception!r}")
@@ -129,7 +130,7 @@ class Segment:
 
         async def apply(item: object) -> tuple[object, bool]:
             result = function(item)
-            if isinstance(result, AsyncIterable):
+            if stage.kind == "flat_map" and isinstance(result, AsyncIterable):
                 return (item, [], await self._read_ahead(result)), True
             result = await result
             if stage.kind == "filter":

@@ -105,7 +105,7 @@ def _gil(timeline: Timeline) -> Iterator[Finding]:
         yield Finding(
             "gil",
             "",
-            "Threads were mostly waiting for the GIL.",
+            "Threads spent much of their time waiting for the GIL.",
             f"{len(long_waits):,} of their {len(waits):,} entries to Python waited over 1 ms, "
             f"{_time(total)} in all; more waiting is hidden in the bodies' {_time(busy)}.",
             "Use free-threaded Python, native bodies, or calls that release the GIL, and look for "

@@ -23,7 +23,13 @@ class SequenceGapWarning(RuntimeWarning):
 
 
 class Failure(NamedTuple):
-    """A message on which a node raised, as sent to its `errors` port."""
+    """A message on which a node raised, as sent to its `errors` port or to `on_error`.
+
+    Attributes:
+        message: The message or item that the body was given.
+        exception: What it raised.
+        node: The node or stage.
+    """
 
     message: Any
     exception: Exception
