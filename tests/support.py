@@ -228,3 +228,7 @@ release_libtbb = pytest.mark.skipif(
     "libtbb_debug" in Path("/proc/self/maps").read_text(),
     reason="its subject is the release build of libtbb",
 )
+
+
+def without_asan(reason):
+    return pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason=f"the sanitizer {reason}")

@@ -1,5 +1,5 @@
 import pytest
-from support import PRELUDE, python
+from support import PRELUDE, python, without_asan
 
 BUSY = """
 import itertools, multiprocessing, subprocess, warnings
@@ -43,6 +43,7 @@ def test_subprocess_spawn_and_forkserver_work_from_a_worker(tmp_path):
     assert run(tmp_path, main) == ["hello", "[9]", "[9]", "parent 1"]
 
 
+@without_asan("can leave its allocator locked in a forked child")
 def test_a_forked_child_is_told_the_remedy_and_exits_cleanly(tmp_path):
     main = """
         start()
@@ -62,6 +63,7 @@ def test_a_forked_child_is_told_the_remedy_and_exits_cleanly(tmp_path):
     assert run(tmp_path, main) == ["parent 1"]
 
 
+@without_asan("can leave its allocator locked in a forked child")
 def test_a_child_forked_in_a_body_ends_when_the_body_returns(tmp_path):
     main = """
         start(); print(os.waitpid(executor.submit(os.fork).result(), 0)[1]); finish()

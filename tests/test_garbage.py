@@ -5,7 +5,7 @@ import threading
 import weakref
 
 import pytest
-from support import CPUS, PATIENCE, Gate, own_process
+from support import CPUS, PATIENCE, Gate, own_process, without_asan
 
 import pytbbobs as tbb
 from pytbbobs import flow
@@ -120,7 +120,7 @@ def resident_megabytes():
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
 
 
-@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer holds freed memory back")
+@without_asan("holds freed memory back")
 @own_process
 def test_100_000_graphs_arenas_and_observers_leave_memory_and_threads_flat():
     class Hook(tbb.TaskSchedulerObserver):

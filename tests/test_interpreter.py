@@ -1,17 +1,16 @@
 """Python's own tools on oneTBB's threads."""
 
 import logging
-import os
 import sys
 import threading
 
 import pytest
-from support import on_worker, own_process, script
+from support import on_worker, own_process, script, without_asan
 
 import pytbbobs as tbb
 
 
-@pytest.mark.skipif("ASAN_OPTIONS" in os.environ, reason="the sanitizer's frames are larger")
+@without_asan("makes frames larger")
 @own_process
 def test_deep_recursion_on_a_worker_is_a_recursion_error():
     class Deep:
