@@ -116,14 +116,15 @@ def test_a_serial_stage_is_the_bottleneck_and_its_queue_grows(arena):
 
 @two_cpus
 @pytest.mark.skipif(FREE_THREADED, reason="its subject is the GIL")
-def test_python_bodies_wait_for_the_gil(arena):
+@pytest.mark.parametrize(("count", "seconds"), [(150, 0.002), (15_000, 0.00002)])
+def test_python_bodies_wait_for_the_gil(arena, count, seconds):
     def compute(_):
-        end = time.thread_time() + 0.002
+        end = time.thread_time() + seconds
         while time.thread_time() < end:
             pass
 
     with tbb.trace() as trace:
-        run_chain(arena, 150, ("compute", 0, compute))
+        run_chain(arena, count, ("compute", 0, compute))
     assert kinds(trace) == {("gil", "")}
 
 

@@ -22,6 +22,7 @@ struct ThreadFlags {
     int depth;
     bool native; // Python did not start this thread
     bool ended;  // its destructors have run, but oneTBB may still call an exit hook on it
+    Ticks next_sample;
 };
 thread_local ThreadFlags thread_flags;
 
@@ -55,9 +56,19 @@ void end_handover() {
         handover_by.store(0, std::memory_order_relaxed);
 }
 
+// A thread that has only just let go of the GIL gets it back before any sleeper wakes, so its
+// wait says nothing of theirs. Standing back now and then gives the listener a fair sample.
+Ticks start_of_wait() {
+    if (ticks() > thread_flags.next_sample) {
+        std::this_thread::sleep_for(std::chrono::microseconds(100));
+        thread_flags.next_sample = ticks() + 20'000 * microsecond;
+    }
+    return ticks();
+}
+
 template <class Take> void take_gil(Take take) {
     auto listener = gil_wait_listener.load(std::memory_order_relaxed);
-    Ticks start = listener ? ticks() : 0;
+    Ticks start = listener ? start_of_wait() : 0;
     spin_for_handover();
     shielded(take);
     if (listener)

@@ -1,5 +1,6 @@
 """What went wrong in a run, in plain words."""
 
+import bisect
 import collections
 import dataclasses
 from collections.abc import Iterator
@@ -10,6 +11,7 @@ from pytbbobs._tracing.timeline import NodeTotals, Timeline
 _MILLISECOND = 1_000_000
 # In a shorter run, start-up and noise explain as much as any stage does.
 _WORTH_JUDGING = 20 * _MILLISECOND
+_STANDING_BACK = _MILLISECOND // 10  # as in door.cpp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -94,20 +96,38 @@ def _growing_queues(timeline: Timeline) -> Iterator[Finding]:
             )
 
 
+def _gil_samples(timeline: Timeline) -> Iterator[int]:
+    """The waits of threads that had been out of Python long enough for others to get in."""
+    ends = collections.defaultdict(list)
+    for call in timeline.calls:
+        ends[call.thread].append(call.end)
+    waits = [wait for wait in timeline.gil_waits if wait.thread in ends]
+    for wait in waits:
+        ends[wait.thread].append(wait.end)
+    for times in ends.values():
+        times.sort()
+    for wait in waits:
+        times = ends[wait.thread]
+        earlier = bisect.bisect_left(times, wait.start)
+        if not earlier or wait.start - times[earlier - 1] >= _STANDING_BACK:
+            yield wait.end - wait.start
+
+
 def _gil(timeline: Timeline) -> Iterator[Finding]:
-    """Waits inside a body cannot be seen, so each entry to Python serves as a sample of them."""
+    """Waits inside a body cannot be seen, so entries to Python serve as a sample of them."""
     working = {call.thread for call in timeline.calls}
-    waits = [wait.end - wait.start for wait in timeline.gil_waits if wait.thread in working]
-    long_waits = [wait for wait in waits if wait > _MILLISECOND]
-    total, busy = sum(waits), sum(node.busy for node in timeline.active_nodes())
-    contended = len(long_waits) >= max(3, 0.4 * len(waits)) or sum(long_waits) > 0.15 * busy
-    if contended and total > _WORTH_JUDGING:
+    waits = (wait.end - wait.start for wait in timeline.gil_waits if wait.thread in working)
+    total = sum(wait for wait in waits if wait > _MILLISECOND)
+    busy = sum(node.busy for node in timeline.active_nodes())
+    samples = list(_gil_samples(timeline))
+    slow = sum(wait > _MILLISECOND for wait in samples)
+    if total > _WORTH_JUDGING and (slow >= max(3, 0.4 * len(samples)) or total > 0.15 * busy):
         yield Finding(
             "gil",
             "",
             "Threads spent much of their time waiting for the GIL.",
-            f"{len(long_waits):,} of their {len(waits):,} entries to Python waited over 1 ms, "
-            f"{_time(total)} in all; more waiting is hidden in the bodies' {_time(busy)}.",
+            f"{slow:,} of {len(samples):,} sampled entries to Python waited over 1 ms. Such waits "
+            f"took {_time(total)} in all, and more are hidden in the bodies' {_time(busy)}.",
             "Use free-threaded Python, native bodies, or calls that release the GIL, and look for "
             "another busy Python thread.",
         )
