@@ -17,7 +17,7 @@ BodyNode::Outcome BodyNode::deliver(Item& item) {
     return Outcome::done;
 }
 
-void BodyNode::fail(Item& item) {
+[[gnu::noinline]] void BodyNode::fail(Item& item) {
     Ref exception = take_exception();
     keep_if_interrupt(exception);
     Ref message = item.to_python();

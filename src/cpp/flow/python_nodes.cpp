@@ -13,7 +13,7 @@ inline Ref CallNode::call_body(const Item& item) const {
     return position ? call(body_, item.object(), position.get()) : Ref();
 }
 
-BodyNode::Outcome CallNode::run(Item& item, Runner& runner) {
+[[gnu::flatten]] BodyNode::Outcome CallNode::run(Item& item, Runner& runner) {
     bool ready = item.holds_object();
     if (item.kind() == Item::Kind::shared) {
         Item shared = std::move(item);

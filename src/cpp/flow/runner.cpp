@@ -26,7 +26,7 @@ void Doorbell::ring() noexcept {
             report(take_exception(), function);
 }
 
-void QueueLock::act() {
+[[gnu::noinline]] void QueueLock::act() {
     for (unsigned index = 0; index < spare_count_; ++index)
         Runner::offer(graph_, *spares_[index]);
     for (unsigned index = 0; index < bell_count_; ++index)
@@ -39,7 +39,7 @@ auto Runner::task(Graph& graph, Lane& lane) {
 
 void Runner::offer(Graph& graph, Lane& lane) { spawn(graph, *lane.arena, task(graph, lane)); }
 
-bool Runner::attach_now() {
+[[gnu::noinline]] bool Runner::attach_now() {
     bool attached = pytbbobs::attach(python_);
     body_start_ = ticks(); // waiting for the GIL is not the body's time
     return attached;
@@ -177,7 +177,7 @@ inline bool Runner::should_yield(Ticks now) {
     return crowded || (waiter_ && waiter_->woken());
 }
 
-void Runner::tidy() {
+[[gnu::noinline]] void Runner::tidy() {
     if (!attach()) {
         for (Item& item : trash_)
             item.leak();
@@ -241,7 +241,9 @@ inline BodyNode* Runner::run_one(BodyNode& node, Item& item) {
     return nullptr;
 }
 
-void Runner::run_bodies() {
+// Left to itself the compiler calls the small helpers on this path, which costs a trivial body a
+// fifth of its time. The rare branches are marked noinline.
+[[gnu::flatten]] void Runner::run_bodies() {
     Item item;
     BodyNode* node;
     {

@@ -14,7 +14,7 @@ Ref unpack(Item item) {
     return object;
 }
 
-void await_ring(Doorbell& bell, std::uint64_t rings_before) {
+[[gnu::noinline]] void await_ring(Doorbell& bell, std::uint64_t rings_before) {
     await_condition(bell.waiters, std::nullopt, [&] { return bell.rings != rings_before; });
 }
 
@@ -195,7 +195,7 @@ Ref unpack_from(Graph& graph, Item item) {
 
 } // namespace
 
-Ref Outlet::next() {
+[[gnu::flatten]] Ref Outlet::next() {
     for (;;) {
         Item item;
         std::uint64_t rings = ready_.rings;
