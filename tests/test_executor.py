@@ -177,12 +177,12 @@ def test_a_failed_initializer_breaks_the_executor(caplog):
 
 @own_process
 def test_threads_move_between_executors():
-    executors = [tbb.ArenaExecutor(1) for _ in range(len(CPUS) + 1)]
-    users = {}
-    while all(len(used_by) < 2 for used_by in users.values()):
-        for index, executor in enumerate(executors):
-            users.setdefault(executor.submit(threading.get_native_id).result(), set()).add(index)
-    assert max(map(len, users.values())) >= 2
+    """oneTBB may leave each of a few executors its own worker, but has too few for this many."""
+    threads = []
+    for _ in range(max(256, 4 * len(CPUS)) + 1):
+        with tbb.ArenaExecutor(1) as executor:
+            threads.append(executor.submit(threading.get_native_id).result())
+    assert len(set(threads)) < len(threads)
 
 
 @own_process
