@@ -27,8 +27,8 @@ def conda_environment(prefix: Path, *packages: str) -> Path:
 
 
 def interpreter(version: str) -> Path:
-    threading = "python-freethreading" if version.endswith("t") else "python-gil"
-    packages = [f"python={version.rstrip('t')}", "pip", *[threading] * (version >= "3.13")]
+    number = version.rstrip("t")
+    packages = [f"python={number}", f"python_abi={number}=*_cp{version.replace('.', '')}", "pip"]
     return conda_environment(WORK / version, *packages) / "bin" / "python"
 
 
