@@ -36,6 +36,9 @@ _lock = threading.RLock()
 _tokens = itertools.count()
 _limit = _Parameter(_core.Control.parallelism)
 _stack = _Parameter(_core.Control.stack_size)
+# Python's recursion limits assume its own threads' stack; 3.13 overflows oneTBB's 4 MiB.
+_DEFAULT_STACK = 8 * 2**20
+_stack.set(_DEFAULT_STACK)
 _demands: dict[int, int] = {}
 
 when_workers_vanish: list[Callable[[], None]] = []
@@ -56,7 +59,7 @@ def _apply() -> None:
     demand = sum(list(_demands.values()))
     raised = default_limit() + demand if demand else None
     _limit.set(min(list(_limit.requests.values()), default=raised))
-    _stack.set(max(list(_stack.requests.values()), default=None))
+    _stack.set(max(list(_stack.requests.values()), default=_DEFAULT_STACK))
 
 
 def _withdraw(token: int) -> None:
