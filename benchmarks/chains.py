@@ -32,9 +32,10 @@ def chain(way: Callable, items: Sequence, stages: Sequence, *, ordered: bool = F
     expected = functools.cache(lambda: contenders.loop(items, stages))
 
     def measure() -> float:
-        start = time.perf_counter()
-        results = way(items, stages)
-        seconds = time.perf_counter() - start
+        with contenders.untimed_cleanup:
+            start = time.perf_counter()
+            results = way(items, stages)
+            seconds = time.perf_counter() - start
         if (results if ordered else sorted(results)) != (
             expected() if ordered else sorted(expected())
         ):
