@@ -3,6 +3,7 @@ import itertools
 import os
 import threading
 import weakref
+import zlib
 
 import pytest
 from support import CPUS, PATIENCE, Gate, own_process, without_asan
@@ -118,6 +119,38 @@ def test_a_message_is_released_before_any_wait_and_may_call_back(g, route):
 def resident_megabytes():
     with open("/proc/self/statm") as file:
         return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
+
+
+def peak_megabytes():
+    with open("/proc/self/status") as file:
+        return int(file.read().split("VmHWM:")[1].split()[0]) / 1e3
+
+
+@without_asan("holds freed memory back")
+@own_process
+def test_a_pipeline_that_calls_only_c_frees_its_items():
+    def run(count):
+        assert sum(tbb.Pipeline(map(bytearray, itertools.repeat(1000, count))).map(bool)) == count
+        return peak_megabytes()
+
+    before = run(1000)
+    assert run(200_000) - before < 40
+
+
+@without_asan("holds freed memory back")
+@own_process
+def test_a_graph_that_calls_only_c_frees_its_messages():
+    def run(count):
+        with flow.Graph() as g:
+            source = flow.InputNode(g, map(bytearray, itertools.repeat(10_000, count)))
+            limiter = flow.LimiterNode(g, 8)
+            sink = flow.FunctionNode(g, flow.unlimited, zlib.adler32)
+            source >> limiter >> sink >> limiter.decrementer
+            source.activate()
+        return peak_megabytes()
+
+    before = run(1000)
+    assert run(200_000) - before < 300  # of 2,000; a thread frees its share once a turn
 
 
 @without_asan("holds freed memory back")

@@ -30,5 +30,5 @@ def _shut_down() -> None:
         _core.close_exit_gate()
 
 
-_core.start(threading.main_thread().ident or 0, _follow_tracing_hooks)
+_core.start(threading.main_thread().ident or 0, _follow_tracing_hooks, lambda: None)
 atexit.register(_shut_down)

@@ -268,6 +268,8 @@ inline BodyNode* Runner::run_one(BodyNode& node, Item& item) {
     }
     if (!trash_.empty())
         tidy();
+    if (python_)
+        run_deferred_frees();
     variables_.leave();
 }
 

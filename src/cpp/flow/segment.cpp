@@ -84,6 +84,7 @@ bool Feeder::await_credit() {
 void Feeder::pump(Ref iterator) {
     Outcome outcome = Outcome::done;
     while (outcome == Outcome::done && await_credit()) {
+        run_deferred_frees();
         Ticks start = ticks();
         Item item;
         if (Ref value = next_of(iterator.get()))

@@ -12,9 +12,10 @@ void bind_runtime(py::module_& module) {
         }
     });
 
-    module.def("start", [](unsigned long main_thread, Ref native_thread_setup) {
+    module.def("start", [](unsigned long main_thread, Ref native_thread_setup, Ref empty_function) {
         init_lifecycle(main_thread);
         set_native_thread_setup(std::move(native_thread_setup));
+        set_empty_function(std::move(empty_function));
     });
     module.def("close_exit_gate", close_exit_gate);
     module.def("stopped", stopped);

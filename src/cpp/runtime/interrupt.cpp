@@ -4,6 +4,7 @@ namespace pytbbobs {
 namespace {
 
 thread_local PyObject* pending = nullptr;
+PyObject* empty_function = nullptr;
 
 void keep(Ref exception) {
     if (!pending)
@@ -44,5 +45,18 @@ void poll_signals() noexcept {
     if (Attached python; python && shielded(PyErr_CheckSignals) < 0)
         keep(take_exception());
 }
+
+void run_deferred_frees() noexcept {
+#ifdef Py_GIL_DISABLED
+    if (call(empty_function))
+        return;
+    if (on_main_thread()) // signal handlers run there too
+        keep(take_exception());
+    else
+        report(take_exception(), empty_function);
+#endif
+}
+
+void set_empty_function(Ref function) { empty_function = function.release(); }
 
 } // namespace pytbbobs

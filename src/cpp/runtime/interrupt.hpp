@@ -19,6 +19,11 @@ void raise_pending_interrupt();
 // Runs Python's signal handlers, and keeps what they raise. Called attached or not.
 void poll_signals() noexcept;
 
+// Free-threaded Python leaves an object that another thread dropped for its creator to free, which
+// that thread does only on entering a Python function. Loops that may call nothing but C use this.
+void run_deferred_frees() noexcept;
+void set_empty_function(Ref function);
+
 // Blocks, running no tasks, until `ready()`. False at the deadline. Raises on Ctrl-C and at exit.
 template <class Ready> bool await_condition(WaitList& list, Deadline deadline, Ready ready) {
     if (ready())
