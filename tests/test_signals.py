@@ -13,6 +13,9 @@ from support import CPUS, Gate, collect, expect, in_thread, mask, own_process
 import pytbbobs as tbb
 from pytbbobs import flow
 
+# Freeing a Thread runs a weakref callback, where Python would swallow the KeyboardInterrupt.
+senders = []
+
 
 def when_main_is_in(function, number=signal.SIGINT):
     """Sends the signal from another thread, once the main one is on `function`'s blocking line."""
@@ -28,7 +31,8 @@ def when_main_is_in(function, number=signal.SIGINT):
             os.sched_yield()
         os.kill(os.getpid(), number)
 
-    return in_thread(watch)
+    senders.append(in_thread(watch))
+    return senders[-1]
 
 
 def spin():
