@@ -47,6 +47,8 @@ class World:
     def __init__(self, seed):
         self.seed, self.local = seed, threading.local()
         self.spent, self.streams = itertools.count(), itertools.count()
+        # Some races need a few calls to meet often, so each seed has its favourites.
+        self.weights = {action: self.pick([1, 1, 1, 12]) for action in AT_THE_TOP}
         self.arenas = [self.new_arena() for _ in range(3)]
         self.graphs = [self.new_graph() for _ in range(3)]
         self.groups = [tbb.TaskGroup(arena) for arena in (*self.arenas, None)]
@@ -64,7 +66,7 @@ class World:
 
     def act(self, actions):
         try:
-            self.pick(actions)(self)
+            self.rng.choices(actions, [self.weights.get(a, 1) for a in actions])[0](self)
         except Exception as exception:
             fail_unless_planned(exception)
 

@@ -2,6 +2,10 @@
 
 import asyncio
 import contextlib
+import contextvars
+import os
+import sys
+import threading
 
 import pytest
 from support import CPUS, PATIENCE, Gate, collect, expect, in_thread, mask, own_process
@@ -61,3 +65,44 @@ def test_more_waiters_than_slots():
     expect(gate.entered)
     gate.open()
     assert [waiter() for waiter in waiters] == [None] * 8
+
+
+@own_process
+def test_a_caller_queued_at_a_full_arena_can_meet_its_own_call_inside_another_task():
+    variable, main = contextvars.ContextVar("variable"), threading.get_ident()
+
+    def attempt():
+        """True if the caller was queued by the time that the slot came free."""
+        arena, stayer, started = tbb.TaskArena(2, 2), Gate(), threading.Event()
+        g, group, waiting = flow.Graph(arena), tbb.TaskGroup(arena), []
+
+        def task():
+            variable.set("task")
+            waiting.append(True)
+            g.wait_for_all()
+
+        def leave_a_task_behind():
+            group.run(task)
+            started.set()
+            while sys._current_frames()[main].f_code.co_name != "execute":
+                os.sched_yield()
+
+        def call():
+            g.release_wait()
+            return bool(waiting), variable.get()
+
+        g.reserve_wait()
+        stayed = in_thread(arena.execute, stayer)
+        expect(stayer.entered)
+        left = in_thread(arena.execute, leave_a_task_behind)
+        expect(started)
+        variable.set("caller")
+        was_inside_the_task, seen = arena.execute(call)
+        assert seen == "caller"
+        arena.wait_for(group)
+        stayer.open()
+        stayed(), left()
+        return was_inside_the_task
+
+    while not attempt():
+        pass

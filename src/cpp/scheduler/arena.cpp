@@ -83,20 +83,22 @@ Ref Arena::execute(PyObject* callable, PyObject* args, PyObject* kwargs) {
         Detached detached;
         enter(caller, [&] {
             admission.arrived();
+            bool direct = is_still_at(caller, caller_frame);
             Frame frame(Frame::Kind::execute, region);
             Watch::catch_up(frame.seat);
             // Leaving an arena does not block, so the call and the exit hooks share one hold of the
             // GIL.
-            if (&frame.seat == &caller && !stopped())
+            if (direct && !stopped())
                 detached.end();
             Attached python;
             if (!python)
                 return;
             ContextScope scope;
+            if (!direct)
+                scope.enter(variables.get());
             if (&frame.seat != &caller) {
                 frame.caller_frame = caller_frame;
                 frame.caller_stay = caller_stay;
-                scope.enter(variables.get());
             } else if (interrupt_pending()) {
                 return;
             }

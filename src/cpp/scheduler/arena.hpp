@@ -41,9 +41,10 @@ class Arena : public std::enable_shared_from_this<Arena> {
         Seat& seat = Seat::here();
         if (!seat.is_in(*watch_) && watch_->threads_inside() >= slots)
             return false;
+        const Frame* frame = seat.frame;
         bool seated = false;
         enter(seat, [&] {
-            if (&Seat::here() != &seat)
+            if (!is_still_at(seat, frame))
                 return;
             seated = true;
             isolated(region, call);
@@ -89,6 +90,11 @@ class Arena : public std::enable_shared_from_this<Arena> {
         nest(seat, +1);
         native_.execute(call);
         nest(seat, -1);
+    }
+    // A full arena's task of the call may run on another thread, or on the caller's own from a
+    // wait inside some other task that it took up meanwhile.
+    static bool is_still_at(const Seat& seat, const Frame* frame) {
+        return &Seat::here() == &seat && seat.frame == frame;
     }
     static void nest(Seat& seat, int step) {
         std::lock_guard lock(seat.nesting->mutex);
