@@ -66,10 +66,6 @@ Chunk* claim_chunk(std::uint64_t session) {
     return own_chunk = chunk;
 }
 
-void record_gil_wait(Ticks start, Ticks end) {
-    record({.start = start, .end = end, .kind = Kind::gil_wait});
-}
-
 } // namespace
 
 void record(Event event) noexcept {
@@ -108,7 +104,9 @@ void start(std::int64_t capacity) {
     missing = 0;
     started_at = ticks();
 #ifndef Py_GIL_DISABLED
-    gil_wait_listener = record_gil_wait;
+    gil_wait_listener = [](Ticks from, Ticks until) {
+        record({.start = from, .end = until, .kind = Kind::gil_wait});
+    };
 #endif
     active_session = ++last_session;
 }
