@@ -45,12 +45,12 @@ def check(python: Path, **variables: str) -> None:
     run(python, "-c", SMOKE_TEST, **options)
 
 
-def check_import_fails(python: Path, source: str, *words: object, **variables: str) -> None:
+def check_fails(python: Path, source: str, *words: object, **variables: str) -> None:
     environment = {**ENVIRONMENT, **variables}
     result = subprocess.run([python, "-c", source], capture_output=True, text=True, env=environment)
     message = result.stderr.strip().rpartition("\n")[2]
-    if not all(str(word) in message for word in ("ImportError", *words)):
-        sys.exit(f"the import did not fail as it should:\n{result.stderr}")
+    if not all(str(word) in message for word in words):
+        sys.exit(f"{source} did not fail as it should:\n{result.stderr}")
 
 
 def conda_python(place: Path, *packages: str) -> Path:
@@ -113,7 +113,7 @@ def system_site(place: Path) -> None:
 
 def target(place: Path) -> None:
     install(python := venv(place / "venv"), "--target", place / "lib", wheel_for(python))
-    check_import_fails(python, "import pytbbobs", "--target", PYTHONPATH=str(place / "lib"))
+    check_fails(python, "import pytbbobs", "ImportError", "--target", PYTHONPATH=str(place / "lib"))
 
 
 def older_loaded(place: Path) -> None:
@@ -121,25 +121,40 @@ def older_loaded(place: Path) -> None:
     install(python := venv(place / "new"), wheel_for(python))
     older = place / "old" / "lib" / "libtbb.so.12"
     source = f"import ctypes; ctypes.CDLL({str(older)!r}); import pytbbobs"
-    check_import_fails(python, source, older, place / "new" / "lib" / "libtbb.so.12")
+    check_fails(python, source, "ImportError", older, place / "new" / "lib" / "libtbb.so.12")
 
 
-def system_tbb(place: Path) -> None:
-    """The oldest supported version, with the tests of what differs most between versions."""
-    python = conda_python(place, "tbb-devel=2022.3")
+def built_against(place: Path, tbb_devel: str) -> Path:
+    python = conda_python(place, tbb_devel)
     options = ["--no-deps", "--no-cache-dir", "-Ccmake.define.PYTBBOBS_SYSTEM_TBB=ON"]
     install(python, "--upgrade", "pip", "pytest", "pytest-timeout")
     install(python, *options, *DIST.glob("*.tar.gz"), CMAKE_PREFIX_PATH=str(place))
-    check(python)
-    topics = ["graph", "groups", "nodes", "observers", "placement", "progress", "properties"]
+    return python
+
+
+def run_tests(python: Path, *topics: str) -> None:
     run(python, "-m", "pytest", "-q", *(f"tests/test_{topic}.py" for topic in topics), cwd=ROOT)
+
+
+def system_tbb(place: Path) -> None:
+    check(python := built_against(place, "tbb-devel>=2023.1"))
+    run_tests(python, "graph", "groups", "nodes", "observers", "placement", "progress")
+
+
+def oldest_tbb(place: Path) -> None:
+    """conda-forge's build of this version has no tbbbind, so constraints must be refused."""
+    python = built_against(place, "tbb-devel=2022.3")
+    check_fails(
+        python, "import pytbbobs; pytbbobs.create_numa_task_arenas()", "ValueError", "tbbbind"
+    )
+    run_tests(python, "graph", "groups", "nodes", "observers", "progress", "properties")
 
 
 CASES = {
     case.__name__: case
     for case in [
         wheel, every_wheel, user, uv, conda, awkward_path, system_site, target, older_loaded,
-        sdist, git, system_tbb,
+        sdist, git, system_tbb, oldest_tbb,
     ]
 }  # fmt: skip
 

@@ -88,7 +88,8 @@ def _check_ids(numa_id: int, core_type: int) -> None:
         raise ValueError(
             "oneTBB could not load its tbbbind library, so this constraint would have no effect "
             "and the only valid value is automatic (-1). tbbbind must be in the same folder as "
-            "libtbb; `python -m pytbbobs info` shows which is loaded"
+            "libtbb, and conda-forge's tbb has it only from 2023.1; `python -m pytbbobs info` "
+            "shows which is loaded"
         )
     if numa_id != automatic:
         _checks.one_of("numa_id", numa_id, _core.numa_nodes())
