@@ -132,13 +132,15 @@ def built_against(place: Path, tbb_devel: str) -> Path:
     return python
 
 
-def run_tests(python: Path, *topics: str) -> None:
+def run_tests(python: Path, *more_topics: str) -> None:
+    """The tests of what differs most between versions of oneTBB."""
+    topics = ["graph", "groups", "nodes", "observers", "progress", "properties", *more_topics]
     run(python, "-m", "pytest", "-q", *(f"tests/test_{topic}.py" for topic in topics), cwd=ROOT)
 
 
 def system_tbb(place: Path) -> None:
     check(python := built_against(place, "tbb-devel>=2023.1"))
-    run_tests(python, "graph", "groups", "nodes", "observers", "placement", "progress")
+    run_tests(python, "placement")
 
 
 def oldest_tbb(place: Path) -> None:
@@ -147,7 +149,7 @@ def oldest_tbb(place: Path) -> None:
     check_fails(
         python, "import pytbbobs; pytbbobs.create_numa_task_arenas()", "ValueError", "tbbbind"
     )
-    run_tests(python, "graph", "groups", "nodes", "observers", "progress", "properties")
+    run_tests(python)
 
 
 CASES = {
