@@ -116,14 +116,9 @@ def test_a_message_is_released_before_any_wait_and_may_call_back(g, route):
     assert g.stats()["function #2"].calls == 1
 
 
-def resident_megabytes():
-    with open("/proc/self/statm") as file:
-        return int(file.read().split()[1]) * os.sysconf("SC_PAGE_SIZE") / 1e6
-
-
-def peak_megabytes():
+def resident_megabytes(*, peak=False):
     with open("/proc/self/status") as file:
-        return int(file.read().split("VmHWM:")[1].split()[0]) / 1e3
+        return int(file.read().split("VmHWM:" if peak else "VmRSS:")[1].split()[0]) * 1024 / 1e6
 
 
 @without_asan("holds freed memory back")
@@ -131,7 +126,7 @@ def peak_megabytes():
 def test_a_pipeline_that_calls_only_c_frees_its_items():
     def run(count):
         assert sum(tbb.Pipeline(map(bytearray, itertools.repeat(1000, count))).map(bool)) == count
-        return peak_megabytes()
+        return resident_megabytes(peak=True)
 
     before = run(1000)
     assert run(200_000) - before < 40
@@ -147,7 +142,7 @@ def test_a_graph_that_calls_only_c_frees_its_messages():
             sink = flow.FunctionNode(g, flow.unlimited, zlib.adler32)
             source >> limiter >> sink >> limiter.decrementer
             source.activate()
-        return peak_megabytes()
+        return resident_megabytes(peak=True)
 
     before = run(1000)
     assert run(200_000) - before < 300  # of 2,000; a thread frees its share once a turn
