@@ -1,8 +1,10 @@
-// One initialised tbb::task_arena. It lasts while anything uses it, so terminate() is always safe.
+// One initialised tbb::task_arena, and the ways of entering it.
+// It lasts while anything uses it, so terminate() is always safe.
 #pragma once
 
-#include "scheduler/stand_in.hpp"
-#include "scheduler/watch.hpp"
+#include "arena/arena_observer.hpp"
+#include "arena/global_control.hpp"
+#include "arena/helper_threads.hpp"
 
 #include <oneapi/tbb/task_arena.h>
 
@@ -16,16 +18,6 @@ struct ArenaSettings {
     bool pinned;
 };
 
-int thread_limit();
-Region new_region();
-
-template <class Call> void isolated(Region region, Call&& call) {
-    if (region == no_region)
-        return call();
-    tbb::detail::d1::task_arena_function<Call, void> function(call);
-    tbb::detail::r1::isolate_within_arena(function, region);
-}
-
 class Arena : public std::enable_shared_from_this<Arena> {
   public:
     explicit Arena(const ArenaSettings& settings);
@@ -35,31 +27,34 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
     Ref execute(PyObject* callable, PyObject* args, PyObject* kwargs);
 
-    // Runs `call` in the arena on this thread, keeping `region`. False if no slot was free.
+    void start_phase();
+    void end_phase(bool fast_leave);
+
+    // Runs `call` in the arena on this thread, keeping `isolation`. False if no slot was free.
     // Blocks, so the thread is detached.
-    template <class Call> bool sit(Region region, Call&& call) {
-        Seat& seat = Seat::here();
-        if (!seat.is_in(*watch_) && watch_->threads_inside() >= slots)
+    template <class Call> bool try_execute(IsolationTag isolation, Call&& call) {
+        ThreadContext& thread = ThreadContext::here();
+        if (!thread.is_in(*observer_) && observer_->threads_inside() >= slots)
             return false;
-        const Frame* frame = seat.frame;
-        bool seated = false;
-        enter(seat, [&] {
-            if (!is_still_at(seat, frame))
+        const Frame* frame = thread.frame;
+        bool entered = false;
+        enter(thread, [&] {
+            if (!thread.is_current_at(frame))
                 return;
-            seated = true;
-            isolated(region, call);
+            entered = true;
+            isolated(isolation, call);
         });
-        return seated;
+        return entered;
     }
 
     // Refuses an entry that could never get a slot, because every one is held by a thread that
     // went on into another arena and now wants to come back in.
-    class Admission {
+    class ReentryCheck {
       public:
-        explicit Admission(Arena& arena);
-        ~Admission() { arrived(); }
-        Admission(const Admission&) = delete;
-        void arrived() noexcept;
+        explicit ReentryCheck(Arena& arena);
+        ~ReentryCheck() { entered(); }
+        ReentryCheck(const ReentryCheck&) = delete;
+        void entered() noexcept;
 
       private:
         Arena& arena_;
@@ -67,54 +62,52 @@ class Arena : public std::enable_shared_from_this<Arena> {
     };
 
     // Raises if this thread's own slots leave none for another thread to run the work in.
-    void require_spare_slot();
+    void require_free_slot();
     void require_outside_hooks() const;
 
     // Says that a task is coming, to the waiters that have stopped looking for one.
-    void stir() noexcept {
-        if (resting.empty())
+    void advertise_new_work() noexcept {
+        if (sleeping_waiters.empty())
             return;
-        ++stirs;
-        resting.wake();
+        ++advertisements;
+        sleeping_waiters.wake();
     }
 
     bool has_workers() const { return concurrency > reserved_slots && thread_limit() > 1; }
-    Watch& watch() const { return *watch_; }
+    ArenaObserver& observer() const { return *observer_; }
     tbb::task_arena& native() { return native_; }
 
   private:
-    template <class Call> void enter(Seat& seat, Call&& call) {
-        if (seat.is_in(*watch_))
+    template <class Call> void enter(ThreadContext& thread, Call&& call) {
+        if (thread.is_in(*observer_))
             return native_.execute(call);
-        stir(); // a full arena makes a task of the call
-        nest(seat, +1);
+        advertise_new_work(); // a full arena makes a task of the call
+        change_depth(thread, +1);
         native_.execute(call);
-        nest(seat, -1);
+        change_depth(thread, -1);
     }
-    // A full arena's task of the call may run on another thread, or on the caller's own from a
-    // wait inside some other task that it took up meanwhile.
-    static bool is_still_at(const Seat& seat, const Frame* frame) {
-        return &Seat::here() == &seat && seat.frame == frame;
-    }
-    static void nest(Seat& seat, int step) {
-        std::lock_guard lock(seat.nesting->mutex);
-        seat.nesting->depth += step;
+    static void change_depth(ThreadContext& thread, int step) {
+        std::lock_guard lock(thread.nesting->mutex);
+        thread.nesting->depth += step;
     }
 
     tbb::task_arena native_;
-    Watch* watch_;
-    std::atomic<int> slots_coming_back_{0};
+    ArenaObserver* observer_;
+    std::atomic<int> reentering_slots_{0};
 
   public:
     const int concurrency;
     const int reserved_slots;
     const int slots; // oneTBB gives an arena with a reserved slot at least two
     const bool implicit;
-    StandIns stand_ins{*this};
-    std::atomic<int> stalled_waiters{0};
-    WaitList resting;
-    std::atomic<unsigned> stirs{0};
+    HelperThreads helpers{*this};
+    std::atomic<int> stalled_waiters{0}; // isolated waits that find nothing they may run
+    WaitList sleeping_waiters;
+    std::atomic<unsigned> advertisements{0};
 };
+
+// Calls `callable` in a new isolated region.
+Ref isolate(Ref callable);
 
 // The Python object of the arena that this thread is in, if there is one yet.
 Ref current_arena();

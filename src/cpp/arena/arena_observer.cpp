@@ -1,7 +1,7 @@
-#include "scheduler/watch.hpp"
+#include "arena/arena_observer.hpp"
 
-#include "runtime/lifecycle.hpp"
-#include "scheduler/observer.hpp"
+#include "arena/observer.hpp"
+#include "python/lifecycle.hpp"
 #include "trace/recorder.hpp"
 
 #include <algorithm>
@@ -9,53 +9,65 @@
 namespace pytbbobs {
 namespace {
 
-struct Retired {
-    std::mutex mutex;
-    std::vector<Watch*> watches;
-    std::size_t next_sweep_at = 0;
+struct DeleteLater {
+    std::mutex mutex; // guards the other two
+    std::vector<ArenaObserver*> observers;
+    std::size_t next_scan_at = 0;
 };
-Retired& retired = *new Retired;
+DeleteLater& to_delete = *new DeleteLater;
 
-// Hooks can change the list, so a visit is taken out before it is ended.
-template <class Matches> std::optional<Visit> take_visit(Stay& stay, Matches matches) {
-    auto found = std::find_if(stay.visits.rbegin(), stay.visits.rend(), matches);
-    if (found == stay.visits.rend())
+// Hooks can change the list, so an entry is taken out before it is ended.
+template <class Matches>
+std::optional<ObserverEntry> take_entry(OccupiedSlot& slot, Matches matches) {
+    auto found = std::find_if(slot.open_entries.rbegin(), slot.open_entries.rend(), matches);
+    if (found == slot.open_entries.rend())
         return std::nullopt;
-    Visit visit = std::move(*found);
-    stay.visits.erase(std::next(found).base());
-    return visit;
+    ObserverEntry entry = std::move(*found);
+    slot.open_entries.erase(std::next(found).base());
+    return entry;
+}
+
+void end_disabled_entries(OccupiedSlot& slot) {
+    auto is_off = [](const ObserverEntry& entry) { return entry.subscription->is_off(); };
+    while (auto entry = take_entry(slot, is_off))
+        entry->subscription->leave(slot, *entry);
+    if (slot.restore_early && slot.open_entries.empty()) {
+        slot.mask.apply();
+        slot.restore_early = false;
+    }
 }
 
 } // namespace
 
-Watch::Watch(tbb::task_arena& arena, bool constrained, bool pinned)
+ArenaObserver::ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned)
     : task_scheduler_observer(arena), id(trace::new_id()), constrained(constrained),
       pinned(pinned) {}
 
-Watch::~Watch() { Ref::steal(weak_arena); }
+ArenaObserver::~ArenaObserver() { Ref::steal(weak_arena); }
 
-void Watch::retire() noexcept {
+void ArenaObserver::delete_later() noexcept {
     {
         std::lock_guard lock(mutex_);
         for (auto& subscription : subscriptions_)
             subscription->stop_entries();
     }
-    std::lock_guard lock(retired.mutex);
-    retired.watches.push_back(this);
+    std::lock_guard lock(to_delete.mutex);
+    to_delete.observers.push_back(this);
 }
 
-void Watch::delete_retired() {
-    std::vector<std::unique_ptr<Watch>> dead;
-    std::lock_guard lock(retired.mutex);
-    if (retired.watches.size() < retired.next_sweep_at)
+void ArenaObserver::delete_detached() {
+    std::vector<std::unique_ptr<ArenaObserver>> dead;
+    std::lock_guard lock(to_delete.mutex);
+    if (to_delete.observers.size() < to_delete.next_scan_at)
         return;
     // oneTBB detaches an arena's observers as it frees the arena.
-    std::erase_if(retired.watches,
-                  [&](Watch* watch) { return !watch->is_observing() && dead.emplace_back(watch); });
-    retired.next_sweep_at = 2 * retired.watches.size();
+    std::erase_if(to_delete.observers, [&](ArenaObserver* observer) {
+        return !observer->is_observing() && dead.emplace_back(observer);
+    });
+    to_delete.next_scan_at = 2 * to_delete.observers.size();
 }
 
-std::shared_ptr<Subscription> Watch::subscribe(std::shared_ptr<Observer> observer) {
+std::shared_ptr<Subscription> ArenaObserver::subscribe(std::shared_ptr<Observer> observer) {
     std::vector<std::shared_ptr<Subscription>> ended;
     std::lock_guard lock(mutex_);
     std::erase_if(subscriptions_, [&](const auto& subscription) {
@@ -68,7 +80,7 @@ std::shared_ptr<Subscription> Watch::subscribe(std::shared_ptr<Observer> observe
     return subscription;
 }
 
-std::shared_ptr<Subscription> Watch::subscription_after(std::uint64_t serial) {
+std::shared_ptr<Subscription> ArenaObserver::subscription_after(std::uint64_t serial) {
     std::lock_guard lock(mutex_);
     for (auto& subscription : subscriptions_)
         if (subscription->serial > serial)
@@ -76,85 +88,83 @@ std::shared_ptr<Subscription> Watch::subscription_after(std::uint64_t serial) {
     return nullptr;
 }
 
-void Watch::update(Stay& stay) noexcept {
-    if (stay.in_hooks || stopped())
+void ArenaObserver::update(OccupiedSlot& slot) noexcept {
+    if (slot.in_hooks || stopped())
         return;
-    stay.epoch = epoch_.load();
-    stay.in_hooks = true;
-    auto is_off = [](const Visit& visit) { return visit.subscription->is_off(); };
-    while (auto visit = take_visit(stay, is_off))
-        visit->subscription->leave(stay, *visit);
-    if (stay.restore_early && stay.visits.empty()) {
-        stay.mask.apply();
-        stay.restore_early = false;
-    }
-    // Stopping at today's newest ends the loop even if hooks keep enabling observers.
-    for (std::uint64_t newest = stay.watch->last_serial_; stay.last_subscription < newest;) {
-        auto subscription = stay.watch->subscription_after(stay.last_subscription);
-        if (!subscription)
-            break;
-        stay.last_subscription = subscription->serial;
-        Subscription::enter(std::move(subscription), stay);
-    }
-    stay.in_hooks = false;
+    slot.epoch = epoch_.load();
+    slot.in_hooks = true;
+    end_disabled_entries(slot);
+    make_new_entries(slot);
+    slot.in_hooks = false;
 }
 
-void Watch::end_visits(Seat& seat, const Subscription& subscription) noexcept {
-    auto is_ours = [&](const Visit& visit) { return visit.subscription.get() == &subscription; };
-    for (Stay* stay = seat.stay; stay; stay = stay->outer) {
-        auto visit = take_visit(*stay, is_ours);
-        if (!visit)
+void ArenaObserver::make_new_entries(OccupiedSlot& slot) noexcept {
+    // Stopping at the one that is newest now ends the loop even if hooks keep enabling observers.
+    for (std::uint64_t newest = slot.observer->last_serial_; slot.last_subscription < newest;) {
+        auto subscription = slot.observer->subscription_after(slot.last_subscription);
+        if (!subscription)
+            break;
+        slot.last_subscription = subscription->serial;
+        Subscription::enter(std::move(subscription), slot);
+    }
+}
+
+void ArenaObserver::exit_early(ThreadContext& thread, const Subscription& subscription) noexcept {
+    auto is_ours = [&](const ObserverEntry& entry) {
+        return entry.subscription.get() == &subscription;
+    };
+    for (OccupiedSlot* slot = thread.slot; slot; slot = slot->outer) {
+        auto entry = take_entry(*slot, is_ours);
+        if (!entry)
             continue;
-        bool nested = stay != seat.stay;
+        bool nested = slot != thread.slot;
         Affinity inner = nested ? Affinity::of_thread() : Affinity();
-        bool was_in_hooks = std::exchange(stay->in_hooks, true);
-        visit->subscription->leave(*stay, *visit);
-        stay->in_hooks = was_in_hooks;
+        bool was_in_hooks = std::exchange(slot->in_hooks, true);
+        entry->subscription->leave(*slot, *entry);
+        slot->in_hooks = was_in_hooks;
         if (nested) {
             // The hook restored the mask of an outer arena, which has to wait its turn.
             inner.apply();
-            stay->restore_on_leaving = stay->restore_early = true;
+            slot->restore_on_leaving = slot->restore_early = true;
         }
     }
 }
 
-void Watch::on_scheduler_entry(bool is_worker) {
-    Stay& stay = Seat::here().push_stay(*this, is_worker);
+void ArenaObserver::on_scheduler_entry(bool is_worker) {
+    OccupiedSlot& slot = ThreadContext::here().push_slot(*this, is_worker);
     ++inside_;
     if (!on_main_thread())
         set_threads_started(true);
     trace::record_instant(trace::Kind::entry, 0, id, is_worker);
-    update(stay);
+    update(slot);
     // oneTBB has marked a joining worker as idle, and asserts against it if a hook has given it a
     // task. A wait for nothing clears the mark.
-    if (is_worker && stay.mask_saved) {
-        tbb::detail::d1::wait_context nothing(0);
-        tbb::detail::d1::wait(nothing, task_context());
-    }
+    if (is_worker && slot.mask_saved)
+        tbb::task_group().wait();
 }
 
-void Watch::on_scheduler_exit(bool) {
-    Seat& seat = Seat::here();
-    Stay& stay = *seat.stay;
-    Watch& watch = *stay.watch;
-    if (stay.mask_saved && !stopped()) {
+void ArenaObserver::on_scheduler_exit(bool) {
+    ThreadContext& thread = ThreadContext::here();
+    OccupiedSlot& slot = *thread.slot;
+    ArenaObserver& observer = *slot.observer;
+    if (slot.mask_saved && !stopped()) {
         // On a pinned arena oneTBB has already put the outer mask back, and a hook that restores
         // what it saw on entry would pin the thread again.
-        if (watch.pinned) {
-            stay.mask = Affinity::of_thread();
-            stay.restore_on_leaving = true;
+        if (observer.pinned) {
+            slot.mask = Affinity::of_thread();
+            slot.restore_on_leaving = true;
         }
-        stay.in_hooks = true;
-        while (auto visit = take_visit(stay, [](const Visit&) { return true; }))
-            visit->subscription->leave(stay, *visit);
-        if (stay.restore_on_leaving)
-            stay.mask.apply();
+        slot.in_hooks = true;
+        while (auto entry = take_entry(slot, [](const ObserverEntry&) { return true; }))
+            entry->subscription->leave(slot, *entry);
+        if (slot.restore_on_leaving)
+            slot.mask.apply();
     }
-    trace::record_instant(trace::Kind::exit, 0, watch.id, stay.is_worker);
-    seat.pop_stay();
-    --watch.inside_;
+    trace::record_instant(trace::Kind::exit, 0, observer.id, slot.is_worker);
+    thread.pop_slot();
+    --observer.inside_;
     if (!forked())
-        watch.vacancies.wake();
+        observer.slot_waiters.wake();
 }
 
 } // namespace pytbbobs

@@ -1,7 +1,7 @@
-#include "scheduler/stand_in.hpp"
+#include "arena/helper_threads.hpp"
 
-#include "runtime/lifecycle.hpp"
-#include "scheduler/arena.hpp"
+#include "arena/arena.hpp"
+#include "python/lifecycle.hpp"
 
 #include <deque>
 #include <list>
@@ -10,7 +10,8 @@
 namespace pytbbobs {
 namespace {
 
-// Threads linger after a job, so that a loop of short timed waits does not start one each time.
+// Threads stay for a while after a job, so that a loop of short timed waits does not start one each
+// time.
 class Threads {
   public:
     void send_to(std::shared_ptr<Arena> arena) {
@@ -29,13 +30,13 @@ class Threads {
         std::unique_lock lock(mutex_);
         ending_ = true;
         changed_.notify_all();
-        changed_.wait_for(lock, linger, [this] { return running_.empty(); });
+        changed_.wait_for(lock, idle_timeout, [this] { return running_.empty(); });
         ending_ = false;
         replace_finished(lock, {});
     }
 
   private:
-    static constexpr auto linger = std::chrono::seconds(1);
+    static constexpr auto idle_timeout = std::chrono::seconds(1);
 
     void run(std::list<std::thread>::iterator self) {
         // A new thread has its creator's mask, and the creator may be pinned.
@@ -43,14 +44,14 @@ class Threads {
         std::unique_lock lock(mutex_);
         for (;;) {
             ++idle_;
-            changed_.wait_for(lock, linger, [this] { return !jobs_.empty() || ending_; });
+            changed_.wait_for(lock, idle_timeout, [this] { return !jobs_.empty() || ending_; });
             --idle_;
             if (jobs_.empty())
                 break;
             auto arena = std::move(jobs_.front());
             jobs_.pop_front();
             lock.unlock();
-            arena->stand_ins.serve();
+            arena->helpers.serve();
             arena.reset();
             lock.lock();
         }
@@ -68,7 +69,7 @@ class Threads {
             latest.join();
     }
 
-    std::mutex mutex_;
+    std::mutex mutex_; // guards all below
     std::condition_variable changed_;
     std::deque<std::shared_ptr<Arena>> jobs_;
     std::list<std::thread> running_;
@@ -80,11 +81,11 @@ Threads& threads = *new Threads;
 
 } // namespace
 
-int StandIns::wanted() const {
+int HelperThreads::wanted() const {
     return std::min({callers_, arena_.concurrency + int(callers_inside_.size()), arena_.slots});
 }
 
-void StandIns::add(int callers, const Seat* inside) {
+void HelperThreads::add(int callers, const ThreadContext* inside) {
     std::lock_guard lock(mutex_);
     callers_ += callers;
     if (inside)
@@ -93,7 +94,7 @@ void StandIns::add(int callers, const Seat* inside) {
         threads.send_to(arena_.shared_from_this());
 }
 
-void StandIns::remove(int callers, const Seat* inside) {
+void HelperThreads::remove(int callers, const ThreadContext* inside) {
     if (stopped())
         return;
     std::lock_guard lock(mutex_);
@@ -104,12 +105,12 @@ void StandIns::remove(int callers, const Seat* inside) {
         waiters_.wake();
 }
 
-int StandIns::others_idle_inside(const Seat& seat) {
+int HelperThreads::others_idle_inside(const ThreadContext& thread) {
     std::lock_guard lock(mutex_);
-    return static_cast<int>(callers_inside_.size() - callers_inside_.count(&seat));
+    return static_cast<int>(callers_inside_.size() - callers_inside_.count(&thread));
 }
 
-bool StandIns::dismissed() {
+bool HelperThreads::should_leave() {
     std::lock_guard lock(mutex_);
     if (serving_ <= wanted() && !stopped())
         return false;
@@ -117,39 +118,41 @@ bool StandIns::dismissed() {
     return true;
 }
 
-void StandIns::serve() {
-    Waiter waiter;
-    WaitList::Entry for_dismissal(waiters_, waiter);
-    while (!dismissed()) {
-        std::optional<WaitList::Entry> for_slot(std::in_place, arena_.watch().vacancies, waiter);
-        bool served = arena_.sit(no_region, [&] {
+void HelperThreads::serve() {
+    Parker parker;
+    WaitList::Entry for_leaving(waiters_, parker);
+    while (!should_leave()) {
+        std::optional<WaitList::Entry> for_slot(std::in_place, arena_.observer().slot_waiters,
+                                                parker);
+        bool served = arena_.try_execute(no_isolation, [&] {
             for_slot.reset();
-            while (!dismissed())
-                waiter.run_tasks();
+            while (!should_leave())
+                parker.run_tasks();
         });
         if (served)
             return;
-        if (arena_.watch().threads_inside() >= arena_.slots)
-            waiter.sleep(std::nullopt);
+        if (arena_.observer().threads_inside() >= arena_.slots)
+            parker.sleep(std::nullopt);
     }
 }
 
-Attendance::Attendance(std::shared_ptr<Arena> attended, int threads, const Seat* caller_inside)
-    : arena(std::move(attended)), threads_(threads), caller_inside_(caller_inside) {
-    arena->stand_ins.add(threads_, caller_inside_);
+HelperRequest::HelperRequest(std::shared_ptr<Arena> requests, int threads,
+                             const ThreadContext* caller_inside)
+    : arena(std::move(requests)), threads_(threads), caller_inside_(caller_inside) {
+    arena->helpers.add(threads_, caller_inside_);
 }
 
-Attendance::~Attendance() { arena->stand_ins.remove(threads_, caller_inside_); }
+HelperRequest::~HelperRequest() { arena->helpers.remove(threads_, caller_inside_); }
 
-std::unique_ptr<Attendance> Attendance::for_caller(std::shared_ptr<Arena> arena) {
-    const Seat& seat = Seat::here();
+std::unique_ptr<HelperRequest> HelperRequest::for_caller(std::shared_ptr<Arena> arena) {
+    const ThreadContext& thread = ThreadContext::here();
     // Counted before the check, so that of two callers at least one sees the other.
-    auto attendance =
-        std::make_unique<Attendance>(arena, 0, seat.slots_held(arena->watch()) ? &seat : nullptr);
-    arena->require_spare_slot();
-    return std::make_unique<Attendance>(std::move(arena), 1, attendance->caller_inside_);
+    auto counted = std::make_unique<HelperRequest>(
+        arena, 0, thread.slots_held(arena->observer()) ? &thread : nullptr);
+    arena->require_free_slot();
+    return std::make_unique<HelperRequest>(std::move(arena), 1, counted->caller_inside_);
 }
 
-void end_stand_in_threads() { threads.end_all(); }
+void end_helper_threads() { threads.end_all(); }
 
 } // namespace pytbbobs

@@ -1,8 +1,8 @@
-// Threads that sit in oneTBB's wait for callers that must not run tasks themselves. They make
-// timed waits, awaits and pipelines progress in an arena that gets no worker.
+// Helper threads run an arena's tasks on behalf of callers that must not run any themselves.
+// They make timed waits, awaits and pipelines progress in an arena that gets no worker.
 #pragma once
 
-#include "runtime/waiter.hpp"
+#include "python/parker.hpp"
 
 #include <map>
 #include <memory>
@@ -10,47 +10,47 @@
 namespace pytbbobs {
 
 class Arena;
-class Seat;
+class ThreadContext;
 
-class StandIns {
+class HelperThreads {
   public:
-    explicit StandIns(Arena& arena) : arena_(arena) {}
+    explicit HelperThreads(Arena& arena) : arena_(arena) {}
     // `inside` is the caller's thread, if it holds a slot while it is idle.
-    void add(int callers, const Seat* inside);
-    void remove(int callers, const Seat* inside);
-    int others_idle_inside(const Seat& seat);
-    // Run by a stand-in thread.
+    void add(int callers, const ThreadContext* inside);
+    void remove(int callers, const ThreadContext* inside);
+    int others_idle_inside(const ThreadContext& thread);
+    // Run by a helper thread.
     void serve();
 
   private:
     int wanted() const;
-    bool dismissed();
+    bool should_leave();
 
     Arena& arena_;
-    std::mutex mutex_;
+    std::mutex mutex_; // guards the next three
     int callers_ = 0;
-    std::map<const Seat*, int> callers_inside_;
+    std::map<const ThreadContext*, int> callers_inside_;
     int serving_ = 0;
     WaitList waiters_;
 };
 
-// Keeps stand-ins in an arena for as long as it lives.
-class Attendance {
+// Keeps helper threads in an arena for as long as it lives.
+class HelperRequest {
   public:
-    Attendance(std::shared_ptr<Arena> arena, int threads, const Seat* caller_inside);
-    ~Attendance();
-    Attendance(const Attendance&) = delete;
+    HelperRequest(std::shared_ptr<Arena> arena, int threads, const ThreadContext* caller_inside);
+    ~HelperRequest();
+    HelperRequest(const HelperRequest&) = delete;
     // For this thread, which is about to block. Raises if it leaves no slot.
-    static std::unique_ptr<Attendance> for_caller(std::shared_ptr<Arena> arena);
+    static std::unique_ptr<HelperRequest> for_caller(std::shared_ptr<Arena> arena);
 
     const std::shared_ptr<Arena> arena;
 
   private:
     const int threads_;
-    const Seat* const caller_inside_;
+    const ThreadContext* const caller_inside_;
 };
 
-// Ends the idle stand-in threads, for finalize(). Blocks.
-void end_stand_in_threads();
+// Ends the idle helper threads, for finalize(). Blocks.
+void end_helper_threads();
 
 } // namespace pytbbobs

@@ -1,73 +1,73 @@
-#include "scheduler/observer.hpp"
+#include "arena/observer.hpp"
 
-#include "runtime/interrupt.hpp"
-#include "scheduler/arena.hpp"
+#include "arena/arena.hpp"
+#include "python/interrupt.hpp"
 
 namespace pytbbobs {
 
 // Counting before the test means that await_hooks either sees this call or has prevented it.
 template <class Hooks>
-bool Observer::run_hooks(Visit& visit, Subscription::State latest, Hooks hooks) {
+bool Observer::run_hooks(ObserverEntry& entry, Subscription::State latest, Hooks hooks) {
     ++hooks_running_;
-    bool allowed = visit.subscription->state.load() <= latest;
+    bool allowed = entry.subscription->state.load() <= latest;
     if (allowed) {
-        Frame frame(Frame::Kind::hook, no_region);
-        frame.visit = &visit;
+        Frame frame(Frame::Kind::hook, no_isolation);
+        frame.entry = &entry;
         hooks();
     }
     --hooks_running_;
     return allowed;
 }
 
-void Subscription::enter(std::shared_ptr<Subscription> subscription, Stay& stay) noexcept {
+void Subscription::enter(std::shared_ptr<Subscription> subscription, OccupiedSlot& slot) noexcept {
     Subscription& self = *subscription;
     Observer& observer = *self.observer;
-    Visit visit{std::move(subscription)};
-    ++self.visits;
-    bool entered = observer.run_hooks(visit, State::on, [&] {
-        if (!std::exchange(stay.mask_saved, true))
-            stay.mask = Affinity::of_thread();
+    ObserverEntry entry{std::move(subscription)};
+    ++self.open_entries;
+    bool entered = observer.run_hooks(entry, State::on, [&] {
+        if (!std::exchange(slot.mask_saved, true))
+            slot.mask = Affinity::of_thread();
         if (observer.wants_first_entry_ && observer.is_first_entry())
-            observer.on_first_entry(stay.is_worker);
-        if (!visit.interrupted)
-            observer.on_scheduler_entry(stay.is_worker);
+            observer.on_first_entry(slot.is_worker);
+        if (!entry.interrupted)
+            observer.on_scheduler_entry(slot.is_worker);
     });
     if (entered)
-        stay.visits.push_back(std::move(visit));
+        slot.open_entries.push_back(std::move(entry));
     else
-        --self.visits;
-    observer.changes_.wake();
+        --self.open_entries;
+    observer.changes.wake();
 }
 
-void Subscription::leave(Stay& stay, Visit& visit) noexcept {
+void Subscription::leave(OccupiedSlot& slot, ObserverEntry& entry) noexcept {
     // An entry hook cut short by Ctrl-C has not saved what its exit hook would read.
-    bool exited = !visit.interrupted && observer->run_hooks(visit, State::closing, [&] {
-        observer->on_scheduler_exit(stay.is_worker);
+    bool exited = !entry.interrupted && observer->run_hooks(entry, State::closing, [&] {
+        observer->on_scheduler_exit(slot.is_worker);
     });
-    if (!exited || visit.failed)
-        stay.restore_on_leaving = true;
-    if (visit.interrupted || (!exited && observer->unpins_when_disabled()))
-        stay.restore_early = true;
-    if (visit.owner)
+    if (!exited || entry.failed)
+        slot.restore_on_leaving = true;
+    if (entry.interrupted || (!exited && observer->unpins_when_disabled()))
+        slot.restore_early = true;
+    if (entry.owner)
         if (Attached python; python)
-            Ref::steal(visit.owner);
-    --visits;
-    observer->changes_.wake();
+            Ref::steal(entry.owner);
+    --open_entries;
+    observer->changes.wake();
 }
 
 bool Observer::is_first_entry() {
     // Thread ids are reused; these are not.
-    static std::atomic<std::uint64_t> threads{0};
-    thread_local const std::uint64_t thread = ++threads;
+    static std::atomic<std::uint64_t> last_id{0};
+    thread_local const std::uint64_t thread_id = ++last_id;
     std::lock_guard lock(mutex_);
-    return threads_seen_.insert(thread).second;
+    return threads_seen_.insert(thread_id).second;
 }
 
 bool Observer::enable(Arena& arena) {
     if (is_enabled())
         return false;
     disable();
-    auto subscription = arena.watch().subscribe(shared_from_this());
+    auto subscription = arena.observer().subscribe(shared_from_this());
     std::lock_guard lock(mutex_);
     subscription_ = subscription;
     return true;
@@ -86,9 +86,9 @@ void Observer::disable() {
     if (!subscription || subscription->is_off())
         return;
     subscription->state = Subscription::State::off;
-    Watch::subscriptions_changed();
+    ArenaObserver::subscriptions_changed();
     on_disabled();
-    changes_.wake();
+    changes.wake();
 }
 
 bool Observer::is_enabled() {
@@ -96,24 +96,6 @@ bool Observer::is_enabled() {
     std::lock_guard lock(mutex_);
     subscription = subscription_.lock();
     return subscription && subscription->state == Subscription::State::on;
-}
-
-bool Observer::await_exits(std::optional<double> timeout) {
-    auto subscription = stop_entries();
-    if (!subscription)
-        return true;
-    Seat& seat = Seat::here();
-    Watch::end_visits(seat, *subscription);
-    raise_pending_interrupt();
-    if (!seat.in_hook())
-        await_condition(changes_, deadline_from(timeout),
-                        [&] { return subscription->visits == 0 || subscription->is_off(); });
-    return subscription->visits == 0;
-}
-
-void Observer::await_hooks() {
-    if (!Seat::here().in_hook())
-        await_condition(changes_, std::nullopt, [this] { return hooks_running_ == 0; });
 }
 
 } // namespace pytbbobs

@@ -1,7 +1,7 @@
 // Observers that can be enabled, disabled and closed from anywhere, hooks included.
 #pragma once
 
-#include "scheduler/watch.hpp"
+#include "arena/arena_observer.hpp"
 
 #include <unordered_set>
 
@@ -16,8 +16,8 @@ struct Subscription {
     Subscription(std::shared_ptr<Observer> observer, std::uint64_t serial)
         : observer(std::move(observer)), serial(serial) {}
 
-    static void enter(std::shared_ptr<Subscription> subscription, Stay& stay) noexcept;
-    void leave(Stay& stay, Visit& visit) noexcept;
+    static void enter(std::shared_ptr<Subscription> subscription, OccupiedSlot& slot) noexcept;
+    void leave(OccupiedSlot& slot, ObserverEntry& entry) noexcept;
     void stop_entries() noexcept {
         State expected = State::on;
         state.compare_exchange_strong(expected, State::closing);
@@ -27,10 +27,10 @@ struct Subscription {
     const std::shared_ptr<Observer> observer;
     const std::uint64_t serial;
     std::atomic<State> state{State::on};
-    std::atomic<int> visits{0};
+    std::atomic<int> open_entries{0};
 };
 
-// The arena's Watch calls the hooks. The base class's own observe() is never used.
+// The ArenaObserver calls the hooks. The base class's own observe() is never used.
 class Observer : public tbb::task_scheduler_observer,
                  public std::enable_shared_from_this<Observer> {
   public:
@@ -42,10 +42,10 @@ class Observer : public tbb::task_scheduler_observer,
     void disable();
 
     bool is_enabled();
-    // Lets the threads inside have their exits, the caller first; false if some did not in time.
-    bool await_exits(std::optional<double> timeout);
-    // Waits for running hooks, unless the caller is in one: two could wait for each other.
-    void await_hooks();
+    bool has_running_hooks() const { return hooks_running_ > 0; }
+
+    // Woken after each hook, and when the observer is disabled.
+    WaitList changes;
 
   protected:
     virtual void on_disabled() {}
@@ -55,13 +55,13 @@ class Observer : public tbb::task_scheduler_observer,
   private:
     friend struct Subscription;
     bool is_first_entry();
-    template <class Hooks> bool run_hooks(Visit& visit, Subscription::State latest, Hooks hooks);
+    template <class Hooks>
+    bool run_hooks(ObserverEntry& entry, Subscription::State latest, Hooks hooks);
 
-    tbb::spin_mutex mutex_;
+    tbb::spin_mutex mutex_; // guards the next two
     std::weak_ptr<Subscription> subscription_;
     std::unordered_set<std::uint64_t> threads_seen_;
     std::atomic<int> hooks_running_{0};
-    WaitList changes_;
 };
 
 } // namespace pytbbobs

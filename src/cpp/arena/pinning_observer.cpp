@@ -1,4 +1,4 @@
-#include "scheduler/pinning.hpp"
+#include "arena/pinning_observer.hpp"
 
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -13,18 +13,18 @@ void PinningObserver::set_masks(const std::vector<std::vector<int>>& masks) {
 }
 
 void PinningObserver::on_scheduler_entry(bool) {
-    Seat& seat = Seat::here();
+    ThreadContext& thread = ThreadContext::here();
     auto slot = static_cast<std::size_t>(tbb::this_task_arena::current_thread_index());
     std::lock_guard lock(pins_mutex_);
-    if (seat.frame->visit->subscription->is_off())
+    if (thread.frame->entry->subscription->is_off())
         return;
-    pins_.push_back({static_cast<pid_t>(syscall(SYS_gettid)), seat.nesting, seat.nesting->depth,
+    pins_.push_back({static_cast<pid_t>(syscall(SYS_gettid)), thread.nesting, thread.nesting->depth,
                      Affinity::of_thread()});
     masks_[slot % masks_.size()].apply();
 }
 
 void PinningObserver::on_scheduler_exit(bool) {
-    const auto& nesting = Seat::here().nesting;
+    const auto& nesting = ThreadContext::here().nesting;
     std::lock_guard lock(pins_mutex_);
     auto pin = std::find_if(pins_.rbegin(), pins_.rend(),
                             [&](const Pin& held) { return held.nesting == nesting; });
@@ -41,7 +41,7 @@ void PinningObserver::on_disabled() {
     for (const Pin& pin : pins_) {
         std::lock_guard still(pin.nesting->mutex);
         if (pin.nesting->depth == pin.depth)
-            pin.before.apply(pin.thread);
+            pin.before.apply(pin.thread_id);
     }
     pins_.clear();
 }

@@ -1,7 +1,7 @@
 // Pins threads for as long as they are in an arena, without the GIL.
 #pragma once
 
-#include "scheduler/observer.hpp"
+#include "arena/observer.hpp"
 
 namespace pytbbobs {
 
@@ -15,7 +15,7 @@ class PinningObserver final : public Observer {
 
   private:
     struct Pin {
-        pid_t thread;
+        pid_t thread_id;
         std::shared_ptr<Nesting> nesting;
         int depth;
         Affinity before;
@@ -24,7 +24,7 @@ class PinningObserver final : public Observer {
     void on_disabled() override;
     bool unpins_when_disabled() const override { return true; }
 
-    std::mutex pins_mutex_;
+    std::mutex pins_mutex_; // guards masks_ and pins_
     std::vector<Affinity> masks_;
     std::vector<Pin> pins_;
 };

@@ -1,6 +1,6 @@
-#include "scheduler/trampoline.hpp"
+#include "arena/python_observer.hpp"
 
-#include "runtime/interrupt.hpp"
+#include "python/interrupt.hpp"
 
 namespace pytbbobs {
 namespace {
@@ -16,9 +16,9 @@ PythonObserver::~PythonObserver() {
         Ref::steal(weak_self_);
 }
 
-void PythonObserver::set_overrides(PyObject* self, bool first_entry, bool entry, bool exit) {
+void PythonObserver::set_overrides(Ref self, bool first_entry, bool entry, bool exit) {
     if (!weak_self_)
-        weak_self_ = checked(PyWeakref_NewRef(self, nullptr)).release();
+        weak_self_ = checked(PyWeakref_NewRef(self.get(), nullptr)).release();
     wants_first_entry_ = first_entry;
     wants_entry_ = entry;
     wants_exit_ = exit;
@@ -37,27 +37,27 @@ void PythonObserver::on_scheduler_exit(bool is_worker) {
 }
 
 void PythonObserver::call_hook(Hook hook, bool is_worker) noexcept {
-    Visit& visit = *Seat::here().frame->visit;
+    ObserverEntry& open = *ThreadContext::here().frame->open;
     Attached python;
     // The observer may have been disabled while this thread waited for the GIL.
-    if (!python || visit.subscription->is_off()) {
-        visit.failed = true;
+    if (!python || open.subscription->is_off()) {
+        open.failed = true;
         return;
     }
-    Ref self = visit.owner ? Ref::steal(std::exchange(visit.owner, nullptr)) : referent(weak_self_);
+    Ref self = open.owner ? Ref::steal(std::exchange(open.owner, nullptr)) : referent(weak_self_);
     if (!self)
         return;
-    Ref result = Ref::steal(shielded([&] {
+    Ref result = Ref::steal(stop_unwinding([&] {
         return PyObject_CallMethodOneArg(self.get(), hook_names[hook],
                                          is_worker ? Py_True : Py_False);
     }));
     if (!result) {
         report(take_exception(), self.get());
-        visit.failed = true;
-        visit.interrupted = interrupt_pending();
+        open.failed = true;
+        open.interrupted = interrupt_pending();
     }
     if (hook != exit && wants_exit_)
-        visit.owner = self.release();
+        open.owner = self.release();
 }
 
 } // namespace pytbbobs

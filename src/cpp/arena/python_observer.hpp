@@ -1,16 +1,16 @@
-// Sends an observer's virtual hooks to a Python subclass.
+// The trampoline that sends an observer's virtual hooks to the methods of a Python object.
 #pragma once
 
-#include "scheduler/observer.hpp"
+#include "arena/observer.hpp"
 
 namespace pytbbobs {
 
 // Calls by weak reference, not PYBIND11_OVERRIDE: that takes the GIL to learn that a hook is not
-// overridden, and would bypass the exit gate.
-class PythonObserver : public Observer {
+// overridden, and would attach while the interpreter is exiting.
+class PythonObserver final : public Observer {
   public:
     ~PythonObserver() override;
-    void set_overrides(PyObject* self, bool first_entry, bool entry, bool exit);
+    void set_overrides(Ref self, bool first_entry, bool entry, bool exit);
 
     void on_first_entry(bool is_worker) override;
     void on_scheduler_entry(bool is_worker) override;

@@ -1,22 +1,22 @@
-#include "scheduler/seat.hpp"
+#include "arena/thread_context.hpp"
 
 #include <pthread.h>
 
 namespace pytbbobs {
 namespace {
 
-thread_local Seat* own_seat = nullptr;
+thread_local ThreadContext* own_context = nullptr;
 
 // oneTBB leaves a thread's last arena from a key destructor of its own, which runs after those of
 // thread_local objects and perhaps after this one. Setting the key again asks for another turn.
-pthread_key_t seat_key() {
+pthread_key_t context_key() {
     static const pthread_key_t key = [] {
         pthread_key_t created;
-        pthread_key_create(&created, [](void* seat) {
-            if (own_seat->stay)
-                pthread_setspecific(seat_key(), seat);
+        pthread_key_create(&created, [](void* thread) {
+            if (own_context->slot)
+                pthread_setspecific(context_key(), thread);
             else
-                delete std::exchange(own_seat, nullptr);
+                delete std::exchange(own_context, nullptr);
         });
         return created;
     }();
@@ -30,64 +30,65 @@ template <class Weigh> int sum_over(const Frame* frame, Weigh weigh) {
     return total;
 }
 
-int count_stays(const Stay* stay, const Watch& watch) {
+int count_slots(const OccupiedSlot* slot, const ArenaObserver& observer) {
     int total = 0;
-    for (; stay; stay = stay->outer)
-        total += stay->watch == &watch;
+    for (; slot; slot = slot->outer)
+        total += slot->observer == &observer;
     return total;
 }
 
 } // namespace
 
-Seat& Seat::here() {
-    if (!own_seat) {
-        own_seat = new Seat;
-        pthread_setspecific(seat_key(), own_seat);
+ThreadContext& ThreadContext::here() {
+    if (!own_context) {
+        own_context = new ThreadContext;
+        pthread_setspecific(context_key(), own_context);
     }
-    return *own_seat;
+    return *own_context;
 }
 
-Seat::~Seat() {
+ThreadContext::~ThreadContext() {
     while (unused_)
         delete std::exchange(unused_, unused_->outer);
 }
 
-Stay& Seat::push_stay(Watch& watch, bool is_worker) {
-    Stay* fresh = unused_ ? std::exchange(unused_, unused_->outer) : new Stay;
-    fresh->watch = &watch;
-    fresh->outer = stay;
+OccupiedSlot& ThreadContext::push_slot(ArenaObserver& observer, bool is_worker) {
+    OccupiedSlot* fresh = unused_ ? std::exchange(unused_, unused_->outer) : new OccupiedSlot;
+    fresh->observer = &observer;
+    fresh->outer = slot;
     fresh->is_worker = is_worker;
     fresh->epoch = fresh->last_subscription = 0;
     fresh->in_hooks = fresh->mask_saved = fresh->restore_on_leaving = fresh->restore_early = false;
-    return *(stay = fresh);
+    return *(slot = fresh);
 }
 
-void Seat::pop_stay() {
-    Stay* left = std::exchange(stay, stay->outer);
+void ThreadContext::pop_slot() {
+    OccupiedSlot* left = std::exchange(slot, slot->outer);
     left->outer = std::exchange(unused_, left);
 }
 
-bool Seat::in_hook() const {
+bool ThreadContext::in_hook() const {
     return sum_over(frame, [](const Frame& open) { return open.kind == Frame::Kind::hook; }) > 0;
 }
 
-bool Seat::in_hooks_of(const Watch& watch) const {
-    for (const Stay* held = stay; held; held = held->outer)
-        if (held->watch == &watch && held->in_hooks)
+bool ThreadContext::in_hooks_of(const ArenaObserver& observer) const {
+    for (const OccupiedSlot* held = slot; held; held = held->outer)
+        if (held->observer == &observer && held->in_hooks)
             return true;
     return false;
 }
 
-int Seat::slots_held(const Watch& watch) const {
-    return count_stays(stay, watch) +
-           sum_over(frame, [&](const Frame& open) { return count_stays(open.caller_stay, watch); });
+int ThreadContext::slots_held(const ArenaObserver& observer) const {
+    return count_slots(slot, observer) + sum_over(frame, [&](const Frame& open) {
+               return count_slots(open.caller_slot, observer);
+           });
 }
 
-int Seat::tasks_open(const Work& work) const {
+int ThreadContext::tasks_open(const Work& work) const {
     return sum_over(frame, [&](const Frame& open) { return open.work == &work; });
 }
 
-Work* Seat::enclosing_work() const {
+Work* ThreadContext::enclosing_work() const {
     for (const Frame* open = frame; open;
          open = open->caller_frame ? open->caller_frame : open->outer)
         if (open->work)

@@ -1,8 +1,9 @@
 // Where one thread is: the arenas that it has entered, and the calls that it is inside.
 #pragma once
 
-#include "runtime/affinity.hpp"
-#include "runtime/object.hpp"
+#include "arena/isolation.hpp"
+#include "platform/affinity.hpp"
+#include "python/object.hpp"
 
 #include <oneapi/tbb/spin_mutex.h>
 
@@ -12,16 +13,13 @@
 
 namespace pytbbobs {
 
-class Watch;
-class Work;
-struct Subscription;
+class ArenaObserver;
 
-// An isolated region, by the tag that oneTBB knows it by.
-using Region = std::intptr_t;
-constexpr Region no_region = 0;
+struct Subscription;
+class Work; // only its address is used here
 
 // An observer's entry that has not had its exit.
-struct Visit {
+struct ObserverEntry {
     std::shared_ptr<Subscription> subscription;
     PyObject* owner = nullptr; // keeps a Python observer alive for its exit hook
     bool failed = false;       // the hook raised, so it may have left the thread pinned
@@ -29,14 +27,14 @@ struct Visit {
 };
 
 // One slot that the thread holds.
-struct Stay {
-    Watch* watch = nullptr;
-    Stay* outer = nullptr;
+struct OccupiedSlot {
+    ArenaObserver* observer = nullptr;
+    OccupiedSlot* outer = nullptr;
     bool is_worker = false;
     bool in_hooks = false;
     std::uint64_t epoch = 0;
     std::uint64_t last_subscription = 0;
-    std::vector<Visit> visits;
+    std::vector<ObserverEntry> open_entries;
 
     bool mask_saved = false;
     bool restore_on_leaving = false;
@@ -46,60 +44,67 @@ struct Stay {
 
 // How many arenas deep the thread is, for a thread that wants to change this one's mask.
 struct Nesting {
-    tbb::spin_mutex mutex;
+    tbb::spin_mutex mutex; // guards depth
     int depth = 0;
 };
 
 struct Frame;
 
-class Seat {
+class ThreadContext {
   public:
-    static Seat& here();
-    ~Seat();
+    static ThreadContext& here();
+    ~ThreadContext();
 
-    Stay& push_stay(Watch& watch, bool is_worker);
-    void pop_stay();
+    OccupiedSlot& push_slot(ArenaObserver& observer, bool is_worker);
+    void pop_slot();
 
-    Region region() const;
-    bool is_in(const Watch& watch) const { return stay && stay->watch == &watch; }
+    IsolationTag isolation() const;
+    bool is_in(const ArenaObserver& observer) const { return slot && slot->observer == &observer; }
+    // A full arena makes a task of an execute(). That may run on another thread, or on the caller's
+    // own from a wait inside some other task that it took up meanwhile. Then this is false.
+    bool is_current_at(const Frame* expected) const { return &here() == this && frame == expected; }
     bool in_hook() const;
-    bool in_hooks_of(const Watch& watch) const;
+    bool in_hooks_of(const ArenaObserver& observer) const;
     // These two count the blocked threads for which this one is running an execute() as well.
-    int slots_held(const Watch& watch) const;
+    int slots_held(const ArenaObserver& observer) const;
     int tasks_open(const Work& work) const;
     Work* enclosing_work() const;
 
-    Stay* stay = nullptr;
+    OccupiedSlot* slot = nullptr;
     Frame* frame = nullptr;
     std::uint64_t tasks_run = 0;
     const std::shared_ptr<Nesting> nesting = std::make_shared<Nesting>();
 
   private:
-    Stay* unused_ = nullptr;
+    OccupiedSlot* unused_ = nullptr;
 };
 
+// One call that the thread is inside, for as long as this lives on its stack.
 struct Frame {
     enum class Kind { execute, isolate, task, wait, hook };
 
-    Frame(Kind kind, Region region, Work* work = nullptr)
-        : kind(kind), region(region), work(work), seat(Seat::here()), outer(seat.frame) {
-        seat.frame = this;
+    Frame(Kind kind, IsolationTag isolation, Work* work = nullptr)
+        : kind(kind), isolation(isolation), work(work), thread(ThreadContext::here()),
+          outer(thread.frame) {
+        thread.frame = this;
     }
-    ~Frame() { seat.frame = outer; }
+    ~Frame() { thread.frame = outer; }
     Frame(const Frame&) = delete;
 
     const Kind kind;
-    const Region region;
+    const IsolationTag isolation;
     Work* const work;
-    Seat& seat;
+    ThreadContext& thread;
     Frame* const outer;
 
-    Visit* visit = nullptr; // of a hook
+    ObserverEntry* entry = nullptr; // of a hook
     // Of an execute() that oneTBB handed to this thread.
     const Frame* caller_frame = nullptr;
-    const Stay* caller_stay = nullptr;
+    const OccupiedSlot* caller_slot = nullptr;
 };
 
-inline Region Seat::region() const { return frame ? frame->region : no_region; }
+inline IsolationTag ThreadContext::isolation() const {
+    return frame ? frame->isolation : no_isolation;
+}
 
 } // namespace pytbbobs

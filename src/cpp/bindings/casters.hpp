@@ -1,7 +1,7 @@
-// Lets the bindings take and return Ref.
+// What the binding files share: a caster for Ref, helpers for C slots, and their entry points.
 #pragma once
 
-#include "runtime/object.hpp"
+#include "python/object.hpp"
 
 #include <pybind11/pybind11.h>
 #include <pybind11/stl.h>
@@ -26,6 +26,11 @@ namespace pytbbobs {
 
 namespace py = pybind11;
 
+// Nodes and ports belong to their graph, and their Python wrappers keep that alive.
+constexpr auto borrowed = py::return_value_policy::reference;
+template <class Type, class... Bases>
+using GraphOwned = py::class_<Type, std::unique_ptr<Type, py::nodelete>, Bases...>;
+
 // For type slots. py::cast takes a lock that the collector, with the world stopped, must not.
 template <class Value> Value* value_of(PyObject* self) {
     auto* instance = reinterpret_cast<py::detail::instance*>(self);
@@ -44,11 +49,12 @@ template <class Body> PyObject* as_c_function(Body body) {
     return nullptr;
 }
 
-void bind_runtime(py::module_& module);
+void bind_python(py::module_& module);
 void bind_trace(py::module_& module);
-void bind_arenas(py::module_& module);
-void bind_observers(py::module_& module);
-void bind_work(py::module_& module);
+void bind_arena(py::module_& module);
+void bind_wait(py::module_& module);
+void bind_tasks(py::module_& module);
 void bind_flow(py::module_& module);
+void bind_pipeline(py::module_& module);
 
 } // namespace pytbbobs

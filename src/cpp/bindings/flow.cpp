@@ -1,25 +1,21 @@
-#include "flow/buffers.hpp"
-#include "flow/joins.hpp"
-#include "flow/native_body.hpp"
-#include "flow/python_nodes.hpp"
-#include "flow/relays.hpp"
-#include "flow/segment.hpp"
-#include "runtime/casters.hpp"
+// Binds flow/: graphs, nodes and ports. A new kind of node gets an add_ method in bind_graph.
+#include "flow/nodes/buffers.hpp"
+#include "flow/nodes/forwarding.hpp"
+#include "flow/nodes/joins.hpp"
+#include "flow/nodes/native_body.hpp"
+#include "flow/nodes/python_body.hpp"
+
+#include "bindings/casters.hpp"
 
 #include <pybind11/native_enum.h>
 
-// An outlet is a node and its own input. Asked for as an input, it has to stay one.
+// A node may be its own input. Asked for as an input, it has to stay one.
 template <> struct pybind11::polymorphic_type_hook<pytbbobs::Input> {
     static const void* get(const pytbbobs::Input* input, const std::type_info*&) { return input; }
 };
 
 namespace pytbbobs {
 namespace {
-
-// Nodes and ports belong to their graph, and their Python wrappers keep that alive.
-constexpr auto borrowed = py::return_value_policy::reference;
-template <class Type, class... Bases>
-using Part = py::class_<Type, std::unique_ptr<Type, py::nodelete>, Bases...>;
 
 // The bits of what a put returns.
 constexpr int accepted_bit = 1, cancelled_bit = 2, warning_bit = 4;
@@ -38,18 +34,18 @@ template <class Send> int put_with(Graph& graph, Send send) {
     return status | (graph.has_new_drop() || graph.is_misplaced() ? warning_bit : 0);
 }
 
-bool push_to(Graph& graph, Direct& direct, Ref& object) {
+bool push_to(Graph& graph, ItemReceiver& item_receiver, Ref& object) {
     QueueLock lock(graph);
-    direct.push(Item(std::move(object)), lock);
+    item_receiver.push(Item(std::move(object)), lock);
     return true;
 }
 
 int put(Input& input, Ref object) {
     Graph& graph = input.node.graph;
     return put_with(graph, [&] {
-        Direct* direct = input.direct();
-        return direct ? push_to(graph, *direct, object)
-                      : input.offer(graph.store.share(Item(object)));
+        ItemReceiver* item_receiver = input.item_receiver();
+        return item_receiver ? push_to(graph, *item_receiver, object)
+                             : input.offer(graph.store.share(Item(object)));
     });
 }
 
@@ -66,9 +62,9 @@ int put_keyed(Input& input, Ref object, std::uint64_t number, std::string rank) 
 int send(Output& output, Ref object) {
     Graph& graph = output.node.graph;
     return put_with(graph, [&] {
-        Direct* direct = output.direct();
-        return direct ? push_to(graph, *direct, object)
-                      : output.connected() && output.send(graph.store.share(Item(object)));
+        ItemReceiver* item_receiver = output.item_receiver();
+        return item_receiver ? push_to(graph, *item_receiver, object)
+                             : output.connected() && output.send(graph.store.share(Item(object)));
     });
 }
 
@@ -78,10 +74,10 @@ Ref get(Node& node, Ref empty) {
     return node.try_get(message) ? checked(Item(std::move(message)).to_python().release()) : empty;
 }
 
-void bind_parts(py::module_& module) {
-    Part<Input>(module, "Input").def("put", put).def("put_keyed", put_keyed);
-    Part<Output>(module, "Output").def("send", send).def("connected", &Output::connected);
-    Part<Node>(module, "Node")
+void bind_nodes_and_ports(py::module_& module) {
+    GraphOwned<Input>(module, "Input").def("put", put).def("put_keyed", put_keyed);
+    GraphOwned<Output>(module, "Output").def("send", send).def("connected", &Output::connected);
+    GraphOwned<Node>(module, "Node")
         .def_readonly("id", &Node::id)
         .def(
             "input", [](Node& node, std::size_t index) { return node.inputs.at(index); }, borrowed)
@@ -102,43 +98,10 @@ void bind_parts(py::module_& module) {
                               counted.queued.get(), counted.max_queued.get(),
                               static_cast<double>(counted.busy_ticks.get()) * seconds_per_tick());
         });
-    Part<SourceNode, Node>(module, "Source")
+    GraphOwned<SourceNode, Node>(module, "Source")
         .def("start", [](SourceNode& node, Ref iterator) { node.start(iterator, std::nullopt); })
         .def("start_counting", [](SourceNode& node, std::int64_t first, std::int64_t step,
                                   std::int64_t count) { node.start({}, {{first, step, count}}); });
-}
-
-void bind_segments(py::module_& module) {
-    Part<Feeder, SourceNode>(module, "Feeder")
-        .def("pump", &Feeder::pump)
-        .def("stop", &Feeder::stop)
-        .def("wake", &Feeder::wake)
-        .def("is_reading", &Feeder::is_reading);
-
-    auto make_iterator = py::custom_type_setup([](PyHeapTypeObject* type) {
-        type->ht_type.tp_iter = PyObject_SelfIter;
-        type->ht_type.tp_iternext = [](PyObject* self) {
-            return as_c_function([self] { return value_of<Outlet>(self)->next(); });
-        };
-    });
-    Part<Outlet, Node>(module, "Outlet", make_iterator)
-        .def("discard", &Outlet::discard)
-        .def("resume_when_ready", &Outlet::resume_when_ready)
-        .def("poll",
-             [](Outlet& outlet, Ref starved, Ref end, Ref callback) {
-                 Ref found =
-                     outlet.poll(starved, callback.get() == Py_None ? nullptr : callback.get());
-                 return found ? found : end;
-             })
-        .def("add_stage",
-             [](Outlet& outlet, Node& stage) { dynamic_cast<BodyNode&>(stage).outlet = &outlet; })
-        .def("complete",
-             [](Outlet&, Node& stage, std::uint64_t position, Ref value, bool kept, bool failed) {
-                 Item item = kept ? Item(value, failed ? Item::Kind::failure : Item::Kind::object)
-                                  : Item::hole();
-                 item.position = position;
-                 Feeder::complete(dynamic_cast<BodyNode&>(stage), std::move(item));
-             });
 }
 
 void bind_settings(py::module_& module) {
@@ -207,8 +170,6 @@ void bind_graph(py::module_& module) {
         .def("add_native", add<NativeNode, Node, Settings, NativeFunction, bool>, borrowed)
         .def("add_continue", add<ContinueNode, Node, Settings, Ref, int>, borrowed)
         .def("add_input", add<InputNode, SourceNode, Settings>, borrowed)
-        .def("add_feeder", add<Feeder, Feeder, Settings, std::int64_t, Ref>, borrowed)
-        .def("add_outlet", add<Outlet, Outlet, Feeder&, bool>, borrowed)
         .def("add_buffer", add_buffer, borrowed)
         .def("add_queue", add_queue, borrowed)
         .def("add_priority_queue", add_priority_queue, borrowed)
@@ -224,8 +185,8 @@ void bind_graph(py::module_& module) {
 
 void bind_flow(py::module_& module) {
     bind_settings(module);
-    bind_parts(module);
-    bind_segments(module);
+    bind_nodes_and_ports(module);
+
     bind_graph(module);
 }
 

@@ -1,9 +1,10 @@
-#include "runtime/casters.hpp"
-#include "runtime/interrupt.hpp"
+// Binds python/: start-up, exit, and reporting exceptions.
+#include "bindings/casters.hpp"
+#include "python/interrupt.hpp"
 
 namespace pytbbobs {
 
-void bind_runtime(py::module_& module) {
+void bind_python(py::module_& module) {
     py::register_local_exception_translator([](std::exception_ptr thrown) {
         try {
             std::rethrow_exception(thrown);
@@ -17,17 +18,12 @@ void bind_runtime(py::module_& module) {
         set_native_thread_setup(std::move(native_thread_setup));
         set_empty_function(std::move(empty_function));
     });
-    module.def("close_exit_gate", close_exit_gate);
+    module.def("stop_for_exit", stop_for_exit);
     module.def("stopped", stopped);
     module.def("require_running", require_running);
     module.def("report",
                [](Ref exception, Ref where) { report(std::move(exception), where.get()); });
     module.def("keep_if_interrupt", keep_if_interrupt);
-
-    py::class_<Latch>(module, "Latch")
-        .def(py::init())
-        .def("set", &Latch::set)
-        .def("wait", &Latch::wait);
 }
 
 } // namespace pytbbobs

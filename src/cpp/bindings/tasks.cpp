@@ -1,26 +1,10 @@
-#include "runtime/casters.hpp"
-#include "scheduler/group.hpp"
-
-#include <pybind11/native_enum.h>
+// Binds tasks/: task groups.
+#include "bindings/casters.hpp"
+#include "tasks/group.hpp"
 
 namespace pytbbobs {
 
-void bind_work(py::module_& module) {
-    py::native_enum<Work::Attend>(module, "Attend", "enum.Enum")
-        .value("never", Work::Attend::never)
-        .value("if_workerless", Work::Attend::if_workerless)
-        .value("always", Work::Attend::always)
-        .finalize();
-
-    py::class_<Work>(module, "Work")
-        .def("wait", &Work::wait)
-        .def("cancel", &Work::cancel)
-        .def("cancelled", &Work::cancelled)
-        .def("idle", &Work::idle)
-        .def("set_reserved", &Work::set_reserved)
-        .def("attend_while_busy", &Work::attend_while_busy)
-        .def("is_running_here", [](const Work& work) { return Seat::here().tasks_open(work) > 0; });
-
+void bind_tasks(py::module_& module) {
     py::class_<Group, Work>(module, "Group")
         .def_static("create",
                     [] {

@@ -1,4 +1,5 @@
-#include "runtime/casters.hpp"
+// Binds trace/: starting the recorder, and taking its events as packed bytes.
+#include "bindings/casters.hpp"
 #include "trace/recorder.hpp"
 
 namespace pytbbobs {

@@ -6,32 +6,34 @@
 namespace pytbbobs {
 namespace {
 
-thread_local Graph::Driver* innermost_driver = nullptr;
+thread_local Graph::Deferral* innermost_deferral = nullptr;
 
 } // namespace
 
 Graph::Graph(std::shared_ptr<Arena> arena)
-    : store([this] { request_sweep(); }), native(*this, *arena), implicit_(arena->implicit) {
-    lanes_.emplace_back(arena);
+    : store([this] { request_freeing(); }), native(*this, arena->native()),
+      implicit_(arena->implicit) {
+    ready_queues_.emplace_back(arena);
     use_arena(arena);
 }
 
 Graph::~Graph() {
-    dying_ = true;
+    destroying_ = true;
     // Tasks and locks may have been abandoned in the nodes.
     if (forked())
         for (auto& node : nodes_)
             static_cast<void>(node.release());
     nodes_.clear();
-    store.sweep();
+    store.free_released();
 }
 
-Lane& Graph::lane(const std::shared_ptr<Arena>& arena) {
-    auto found = std::ranges::find(lanes_, arena ? arena : lanes_.front().arena, &Lane::arena);
-    if (found != lanes_.end())
+ReadyQueue& Graph::ready_queue(const std::shared_ptr<Arena>& arena) {
+    auto found = std::ranges::find(ready_queues_, arena ? arena : ready_queues_.front().arena,
+                                   &ReadyQueue::arena);
+    if (found != ready_queues_.end())
         return *found;
     use_arena(arena);
-    return lanes_.emplace_back(arena);
+    return ready_queues_.emplace_back(arena);
 }
 
 void Graph::connect(Output& from, Input& to) {
@@ -48,24 +50,15 @@ void Graph::disconnect(Output& from, Input& to) {
 bool Graph::try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges) {
     // Whatever can run Python is destroyed after the graph has been opened again.
     std::vector<std::shared_ptr<Arena>> old_arenas;
-    std::vector<Item> trash;
+    std::vector<Item> discarded;
     Call call(*this);
     resetting_ = true;
     bool alone = held_only_by_caller();
     if (alone) {
-        for (auto& [ends, edge] : edges_) {
-            if (clear_edges && edge.connected())
-                edge.from.disconnect(edge);
-            edge.reset();
-        }
-        old_arenas = take_arenas();
-        lanes_.front().arena = arena;
-        for (Lane& lane : lanes_)
-            use_arena(lane.arena);
-        native.move_to(*arena);
-        implicit_ = arena->implicit;
+        reset_edges(clear_edges);
+        old_arenas = move_to(arena);
         for (auto& node : nodes_) {
-            node->reset(trash);
+            node->reset(discarded);
             node->counters.queued.set(0);
         }
         std::erase_if(edges_, [](const auto& entry) { return !entry.second.connected(); });
@@ -75,44 +68,70 @@ bool Graph::try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges) {
     return alone;
 }
 
+void Graph::reset_edges(bool disconnect) {
+    for (auto& [ends, edge] : edges_) {
+        if (disconnect && edge.connected())
+            edge.from.disconnect(edge);
+        edge.reset();
+    }
+}
+
+std::vector<std::shared_ptr<Arena>> Graph::move_to(const std::shared_ptr<Arena>& arena) {
+    auto old_arenas = take_arenas();
+    ready_queues_.front().arena = arena;
+    for (ReadyQueue& queue : ready_queues_)
+        use_arena(queue.arena);
+    native.move_to(arena->native());
+    implicit_ = arena->implicit;
+    return old_arenas;
+}
+
 bool Graph::has_bodies_to_run() {
     require_running();
     QueueLock lock(*this);
-    return std::ranges::any_of(lanes_,
-                               [](Lane& lane) { return lane.runners || !lane.ready.empty(); });
-}
-
-void Graph::when_unlocked(std::function<void()> errand) {
-    if (Driver* driver = Driver::of(*this))
-        return driver->errands_.push_back(std::move(errand));
-    spawn(*this, *lanes_.front().arena, [this, errand = std::move(errand)](LazyAttach& python) {
-        {
-            Driver driver(*this);
-            errand();
-        }
-        if (store.needs_sweep() && attach(python))
-            store.sweep();
+    return std::ranges::any_of(ready_queues_, [](ReadyQueue& ready_queue) {
+        return ready_queue.runners || !ready_queue.ready.empty();
     });
 }
 
-void Graph::request_sweep() {
-    if (!dying_ && !Driver::of(*this) && !store.is_being_swept_here())
+void Graph::when_unlocked(std::function<void()> action) {
+    if (Deferral* deferral = Deferral::of(*this))
+        return deferral->actions_.push_back(std::move(action));
+    spawn(*this, *ready_queues_.front().arena,
+          [this, action = std::move(action)](LazyAttach& python) {
+              {
+                  Deferral deferral(*this);
+                  action();
+              }
+              if (store.has_released() && attach(python))
+                  store.free_released();
+          });
+}
+
+void Graph::request_freeing() {
+    if (!destroying_ && !Deferral::of(*this) && !store.is_freeing_here())
         when_unlocked([] {});
 }
 
 bool Graph::is_misplaced() const {
     if (!implicit_.load(std::memory_order_relaxed))
         return false;
-    const Seat& seat = Seat::here();
-    const Frame* frame = seat.frame;
+    const ThreadContext& thread = ThreadContext::here();
+    const Frame* frame = thread.frame;
     while (frame && frame->kind == Frame::Kind::isolate)
         frame = frame->outer;
-    return frame && frame->kind == Frame::Kind::execute && seat.stay->watch->constrained;
+    return frame && frame->kind == Frame::Kind::execute && thread.slot->observer->constrained;
+}
+
+void Graph::on_task_created() noexcept {
+    set_threads_started(true);
+    ready_queues_.front().arena->advertise_new_work();
+    hold();
 }
 
 void Graph::before_idle() noexcept {
-    Frame frame(Frame::Kind::task, Seat::here().region(), this);
-    store.sweep();
+    Frame frame(Frame::Kind::task, ThreadContext::here().isolation(), this);
+    store.free_released();
 }
 
 void Graph::on_idle() noexcept {
@@ -120,24 +139,24 @@ void Graph::on_idle() noexcept {
         report(take_exception(), callback);
 }
 
-void Graph::ring_on_cancel(Doorbell& bell) {
+void Graph::notify_on_cancel(Notifier& notifier) {
     QueueLock lock(*this);
-    cancel_bells_.push_back(&bell);
+    cancel_notifiers_.push_back(&notifier);
 }
 
 void Graph::on_cancel() noexcept {
-    std::vector<Doorbell*> bells;
+    std::vector<Notifier*> notifiers;
     {
         QueueLock lock(*this);
-        bells = cancel_bells_;
+        notifiers = cancel_notifiers_;
     }
-    for (Doorbell* bell : bells)
-        bell->ring();
+    for (Notifier* notifier : notifiers)
+        notifier->notify();
 }
 
 int Graph::traverse(visitproc visit, void* arg) const {
     // A busy graph's references count as coming from outside, which keeps their objects alive.
-    if (!unpinned() || forked())
+    if (!is_unreferenced_by_tasks() || forked())
         return 0;
     for (const Ref& object : kept_)
         Py_VISIT(object.get());
@@ -147,19 +166,19 @@ int Graph::traverse(visitproc visit, void* arg) const {
     return store.traverse(visit, arg);
 }
 
-Graph::Driver::Driver(Graph& graph, Lane* served)
-    : served(served), graph_(graph), outer_(std::exchange(innermost_driver, this)) {}
+Graph::Deferral::Deferral(Graph& graph, ReadyQueue* served)
+    : served(served), graph_(graph), outer_(std::exchange(innermost_deferral, this)) {}
 
-Graph::Driver::~Driver() {
-    while (!errands_.empty())
-        for (auto& errand : std::exchange(errands_, {}))
-            errand();
-    innermost_driver = outer_;
+Graph::Deferral::~Deferral() {
+    while (!actions_.empty())
+        for (auto& action : std::exchange(actions_, {}))
+            action();
+    innermost_deferral = outer_;
 }
 
-Graph::Driver* Graph::Driver::of(const Graph& graph) {
-    Driver* driver = innermost_driver;
-    return driver && &driver->graph_ == &graph ? driver : nullptr;
+Graph::Deferral* Graph::Deferral::of(const Graph& graph) {
+    Deferral* deferral = innermost_deferral;
+    return deferral && &deferral->graph_ == &graph ? deferral : nullptr;
 }
 
 Graph::Call::Call(Graph& graph) : graph_(graph) {
@@ -168,13 +187,13 @@ Graph::Call::Call(Graph& graph) : graph_(graph) {
     bool was_idle = graph.hold();
     while (graph.resetting_.load())
         std::this_thread::yield();
-    graph.note_origin(*graph.lanes_.front().arena, was_idle);
-    driver_.emplace(graph);
+    graph.note_isolation(*graph.ready_queues_.front().arena, was_idle);
+    deferral_.emplace(graph);
 }
 
 Graph::Call::~Call() {
-    driver_.reset();
-    if (graph_.store.needs_sweep())
+    deferral_.reset();
+    if (graph_.store.has_released())
         graph_.before_idle();
     graph_.release();
 }

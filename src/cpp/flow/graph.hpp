@@ -1,9 +1,9 @@
 // A flow graph: its nodes, edges and messages, and the arena that it runs in.
 #pragma once
 
-#include "flow/lane.hpp"
-#include "flow/native_graph.hpp"
+#include "flow/dispatch/ready_queue.hpp"
 #include "flow/ports.hpp"
+#include "tbb_private/flow_graph.hpp"
 
 #include <deque>
 #include <map>
@@ -11,7 +11,7 @@
 namespace pytbbobs {
 
 // Python serialises the calls that change the graph's structure, and checks their arguments.
-class Graph final : public Work {
+class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
   public:
     explicit Graph(std::shared_ptr<Arena> arena);
     ~Graph() override;
@@ -24,7 +24,7 @@ class Graph final : public Work {
     // Borrowed for as long as the graph lives.
     PyObject* keep(Ref object) { return kept_.emplace_back(std::move(object)).get(); }
     // Null stands for the graph's own arena.
-    Lane& lane(const std::shared_ptr<Arena>& arena);
+    ReadyQueue& ready_queue(const std::shared_ptr<Arena>& arena);
 
     void connect(Output& from, Input& to);
     void disconnect(Output& from, Input& to);
@@ -34,10 +34,11 @@ class Graph final : public Work {
 
     // Spans a call from Python that may start work.
     class Call;
-    // Spans native code that promises to run errands, and to see to the store, when it ends.
-    class Driver;
-    // Runs `errand` soon, on a thread that holds none of the graph's locks.
-    void when_unlocked(std::function<void()> errand);
+    // Spans native code that may hold locks. Actions deferred inside it run when it ends, and its
+    // owner then frees released messages.
+    class Deferral;
+    // Runs `action` soon, on a thread that holds none of the graph's locks.
+    void when_unlocked(std::function<void()> action);
 
     // Whether a constrained arena's execute() is using this graph, which has no arena of its own.
     bool is_misplaced() const;
@@ -45,24 +46,31 @@ class Graph final : public Work {
     bool has_new_drop() const { return has_new_drop_.load(std::memory_order_relaxed); }
     bool take_new_drop() { return has_new_drop_.exchange(false); }
     void call_when_idle(PyObject* callback) { idle_callback_ = callback; }
-    void ring_on_cancel(Doorbell& bell);
+    void notify_on_cancel(Notifier& notifier);
     int traverse(visitproc visit, void* arg) const;
 
     // Keeps a body that waits from running the graph's other bodies meanwhile. Set before use.
     bool isolates_bodies = false;
-    Store store;
-    NativeGraph native;
+    MessageStore store;
+    tbb_private::FlowGraph native;
 
   private:
     friend class QueueLock;
-    void request_sweep();
+    void reset_edges(bool disconnect);
+    // Returns the arenas that it used before.
+    std::vector<std::shared_ptr<Arena>> move_to(const std::shared_ptr<Arena>& arena);
+    void request_freeing();
+    void on_task_created() noexcept override;
+    void on_task_finished() noexcept override { release(); }
     void before_idle() noexcept override;
     void on_idle() noexcept override;
     void on_cancel() noexcept override;
 
+    // The queue lock. It guards the ready queues, the body nodes' own queues, and a pipeline's
+    // ends.
     alignas(64) tbb::spin_mutex queue_mutex_;
-    alignas(64) std::deque<Lane> lanes_;
-    std::vector<Doorbell*> cancel_bells_; // under the queue lock
+    alignas(64) std::deque<ReadyQueue> ready_queues_;
+    std::vector<Notifier*> cancel_notifiers_; // under the queue lock
     std::vector<Ref> kept_;
     std::vector<std::unique_ptr<Node>> nodes_;
     std::map<std::pair<Output*, Input*>, Edge> edges_;
@@ -70,24 +78,24 @@ class Graph final : public Work {
     std::atomic<bool> has_new_drop_{false};
     std::atomic<bool> implicit_;
     std::atomic<PyObject*> idle_callback_{nullptr};
-    bool dying_ = false;
+    bool destroying_ = false;
 };
 
-class Graph::Driver {
+class Graph::Deferral {
   public:
-    explicit Driver(Graph& graph, Lane* served = nullptr);
-    ~Driver();
-    Driver(const Driver&) = delete;
-    // Null unless the innermost driver on this thread is `graph`'s.
-    static Driver* of(const Graph& graph);
+    explicit Deferral(Graph& graph, ReadyQueue* served = nullptr);
+    ~Deferral();
+    Deferral(const Deferral&) = delete;
+    // Null unless the innermost one on this thread is `graph`'s.
+    static Deferral* of(const Graph& graph);
 
-    Lane* const served;
+    ReadyQueue* const served;
 
   private:
     friend class Graph;
     Graph& graph_;
-    Driver* outer_;
-    std::vector<std::function<void()>> errands_;
+    Deferral* outer_;
+    std::vector<std::function<void()>> actions_;
 };
 
 class Graph::Call {
@@ -98,16 +106,16 @@ class Graph::Call {
 
   private:
     Graph& graph_;
-    std::optional<Driver> driver_;
+    std::optional<Deferral> deferral_;
 };
 
-inline QueueLock::QueueLock(Graph& graph, Lane* served) : graph_(graph), served_(served) {
+inline QueueLock::QueueLock(Graph& graph, ReadyQueue* served) : graph_(graph), served_(served) {
     graph.queue_mutex_.lock();
 }
 
 inline QueueLock::~QueueLock() {
     graph_.queue_mutex_.unlock();
-    if (spare_count_ | bell_count_)
+    if (request_count_ | notifier_count_)
         act();
 }
 

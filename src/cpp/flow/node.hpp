@@ -1,7 +1,7 @@
 // What every node has: ports, counters, and a way to be reset.
 #pragma once
 
-#include "runtime/message.hpp"
+#include "python/message.hpp"
 #include "trace/counters.hpp"
 #include "trace/recorder.hpp"
 
@@ -19,8 +19,8 @@ class Node {
     Node(const Node&) = delete;
     virtual ~Node() = default;
 
-    // Called while no task runs. No Python may run either, so objects go into `trash`.
-    virtual void reset(std::vector<Item>& /*trash*/) {}
+    // Called while no task runs. No Python may run either, so objects go into `discarded`.
+    virtual void reset(std::vector<Item>& /*discarded*/) {}
     virtual int traverse(visitproc, void*) const { return 0; }
 
     // For nodes that keep a message that no successor accepted. `offer_again` is called with no

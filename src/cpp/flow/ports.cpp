@@ -29,7 +29,7 @@ void Node::count_queued(std::int64_t change) {
     trace::record_instant(trace::Kind::depth, id, 0, queued);
 }
 
-void Input::announce_room() {
+void Input::reoffer_refused() {
     if (refused_.load() && refused_.exchange(false))
         node.graph.when_unlocked([this] { wake_sources(); });
 }
@@ -78,7 +78,7 @@ bool Output::deliver(const Message& message) {
         if (taken && delivery_ == Delivery::to_first)
             return true;
         if (delivery_ == Delivery::until_taken &&
-            std::exchange(edge->owed_, !taken && !edge->to.reserver()))
+            std::exchange(edge->undelivered_, !taken && !edge->to.reserver()))
             node.count_drop();
     }
     if (delivery_ == Delivery::to_each || (delivery_ == Delivery::to_any && accepted))
@@ -87,20 +87,20 @@ bool Output::deliver(const Message& message) {
     return accepted > 0;
 }
 
-void Output::send_owed(const Message& message) {
+void Output::send_undelivered(const Message& message) {
     if (node.graph.cancelled())
         return;
     tbb::spin_rw_mutex::scoped_lock lock(mutex_, /*write=*/false);
     for (Edge* edge : edges_)
-        if (edge->owed_ || edge->to.reserver())
-            edge->owed_ = !edge->offer(message, true) && !edge->to.reserver();
+        if (edge->undelivered_ || edge->to.reserver())
+            edge->undelivered_ = !edge->offer(message, true) && !edge->to.reserver();
 }
 
 void Output::forget_value() {
     std::lock_guard lock(mutex_);
     has_value_ = false;
     for (Edge* edge : edges_)
-        if (std::exchange(edge->owed_, false))
+        if (std::exchange(edge->undelivered_, false))
             node.count_drop();
 }
 
@@ -112,7 +112,7 @@ void Output::connect(Edge& edge) {
     }
     std::lock_guard lock(mutex_);
     edge.connected_ = true;
-    edge.owed_ = has_value_;
+    edge.undelivered_ = has_value_;
     edges_.push_back(&edge);
     edges_changed();
 }
@@ -130,15 +130,14 @@ void Output::disconnect(Edge& edge) {
 }
 
 void Output::edges_changed() {
-    direct_ = edges_.size() == 1 ? edges_[0]->to.direct() : nullptr;
+    item_receiver_ = edges_.size() == 1 ? edges_[0]->to.item_receiver() : nullptr;
     connected_ = !edges_.empty();
 }
 
 bool Edge::offer(const Message& message, bool source_keeps) {
     if (auto* port = to.reserver()) {
         if (source_keeps && !registered_.exchange(true))
-            to.node.graph.when_unlocked(
-                [this, port] { tbb::detail::d2::register_predecessor<Message>(*port, *this); });
+            to.node.graph.when_unlocked([this, port] { offer_to(*port); });
         return false;
     }
     if (to.offer(message))
@@ -150,25 +149,13 @@ bool Edge::offer(const Message& message, bool source_keeps) {
     return to.offer(message);
 }
 
-bool Edge::try_reserve(Message& message) {
+bool Edge::reserve(Message& message) {
     return connected_ && !from.node.graph.cancelled() && from.node.try_reserve(message);
 }
 
-bool Edge::try_release() {
-    from.node.end_reservation(false);
-    return true;
-}
-
-bool Edge::try_consume() {
-    from.node.end_reservation(true);
-    return true;
-}
-
-// The port found nothing to reserve, and has let go of this edge.
-bool Edge::register_successor(successor_type&) {
+void Edge::on_forgotten() {
     registered_ = false;
     from.node.graph.when_unlocked([this] { from.node.offer_again(); });
-    return true;
 }
 
 } // namespace pytbbobs

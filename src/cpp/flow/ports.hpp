@@ -6,13 +6,13 @@
 #pragma once
 
 #include "flow/node.hpp"
+#include "tbb_private/flow_nodes.hpp"
 
-#include <oneapi/tbb/flow_graph.h>
 #include <oneapi/tbb/spin_rw_mutex.h>
 
 namespace pytbbobs {
 
-class Direct;
+class ItemReceiver;
 class Edge;
 
 class Input {
@@ -23,12 +23,12 @@ class Input {
 
     virtual bool offer(const Message& message) = 0;
     // Set if the port always accepts, and can take an Item without its being shared.
-    virtual Direct* direct() { return nullptr; }
+    virtual ItemReceiver* item_receiver() { return nullptr; }
     // Set if the port never accepts, and reserves from its sources instead.
-    virtual tbb::flow::receiver<Message>* reserver() { return nullptr; }
+    virtual tbb_private::Receiver<Message>* reserver() { return nullptr; }
 
     // Has the sources offer again, if any was refused. May be called under locks.
-    void announce_room();
+    void reoffer_refused();
     int edge_count() const { return edge_count_.load(); }
 
     Node& node;
@@ -40,7 +40,7 @@ class Input {
 
     std::atomic<bool> refused_{false};
     std::atomic<int> edge_count_{0};
-    tbb::spin_mutex mutex_;
+    tbb::spin_mutex mutex_; // guards the next two
     std::vector<Edge*> edges_;
     std::size_t first_to_wake_ = 0;
 };
@@ -62,10 +62,10 @@ class Output {
     // Whether any successor accepted.
     bool send(const Message& message);
     // For `until_taken`: to the successors that have not had it yet.
-    void send_owed(const Message& message);
+    void send_undelivered(const Message& message);
     void forget_value();
 
-    Direct* direct() const { return direct_.load(std::memory_order_acquire); }
+    ItemReceiver* item_receiver() const { return item_receiver_.load(std::memory_order_acquire); }
     bool connected() const { return connected_.load(std::memory_order_acquire); }
 
     void connect(Edge& edge);
@@ -78,19 +78,21 @@ class Output {
     void edges_changed();
 
     const Delivery delivery_;
+    // Guards edges_, and is held for reading during a send. With `until_taken` the node's own lock
+    // keeps sends apart, so this also guards has_value_ and each edge's undelivered_.
     tbb::spin_rw_mutex mutex_;
     std::vector<Edge*> edges_;
-    bool has_value_ = false; // a new edge is owed it
-    std::atomic<Direct*> direct_{nullptr};
+    bool has_value_ = false; // a new edge is to get it
+    std::atomic<ItemReceiver*> item_receiver_{nullptr};
     std::atomic<bool> connected_{false};
 };
 
 // To a reserving join's port, an edge is the predecessor. It lasts until its graph is reset, so
 // that the port may still hold it after it has been removed.
-class Edge final : public tbb::flow::sender<Message> {
+class Edge final : public tbb_private::Predecessor<Message> {
   public:
     Edge(Output& from, Input& to) : from(from), to(to) {}
-    void reset() { registered_ = owed_ = false; }
+    void reset() { registered_ = undelivered_ = false; }
     bool connected() const { return connected_.load(); }
 
     Output& from;
@@ -100,30 +102,13 @@ class Edge final : public tbb::flow::sender<Message> {
     friend class Output;
     bool offer(const Message& message, bool source_keeps);
 
-    bool try_reserve(Message& message) override;
-    bool try_release() override;
-    bool try_consume() override;
-    bool register_successor(successor_type&) override;
-    bool remove_successor(successor_type&) override { return true; }
+    bool reserve(Message& message) override;
+    void end_reservation(bool consumed) override { from.node.end_reservation(consumed); }
+    void on_forgotten() override;
 
     std::atomic<bool> connected_{false};
     std::atomic<bool> registered_{false};
-    bool owed_ = false;
-};
-
-// The single successor of a oneTBB node, which hands what it gets to `forward`.
-template <class Value, class Forward> class Successor final : public tbb::flow::receiver<Value> {
-  public:
-    Successor(tbb::flow::graph& graph, Forward forward) : graph_(graph), forward_(forward) {}
-
-  private:
-    tbb::detail::d2::graph_task* try_put_task(const Value& value) override {
-        return forward_(value) ? tbb::detail::d2::SUCCESSFULLY_ENQUEUED : nullptr;
-    }
-    tbb::flow::graph& graph_reference() const override { return graph_; }
-
-    tbb::flow::graph& graph_;
-    Forward forward_;
+    bool undelivered_ = false;
 };
 
 } // namespace pytbbobs

@@ -1,4 +1,4 @@
-#include "flow/segment.hpp"
+#include "pipeline/segment.hpp"
 
 namespace pytbbobs {
 namespace {
@@ -14,122 +14,123 @@ Ref unpack(Item item) {
     return object;
 }
 
-[[gnu::noinline]] void await_ring(Doorbell& bell, std::uint64_t rings_before) {
-    await_condition(bell.waiters, std::nullopt, [&] { return bell.rings != rings_before; });
-}
-
 } // namespace
 
-Feeder::Feeder(Graph& graph, const BodySettings& settings, std::int64_t credits, Ref starved)
-    : SourceNode(graph, settings), starved_(graph.keep(std::move(starved))), credits_(credits) {
-    graph.ring_on_cancel(credit_);
+SegmentInput::SegmentInput(Graph& graph, const BodySettings& settings, std::int64_t tokens,
+                           Ref not_ready)
+    : SourceNode(graph, settings), not_ready_(graph.keep(std::move(not_ready))), tokens_(tokens) {
+    graph.notify_on_cancel(token_returned_);
 }
 
-BodyNode::Outcome Feeder::run(Item& item, Runner& runner) {
+BodyNode::Outcome SegmentInput::run(Item& item, BodyRunner& runner) {
     Outcome outcome = read(item, runner);
-    if (!item.holds_object() || item.object() != starved_)
+    if (!item.holds_object() || item.object() != not_ready_)
         return outcome;
     item.clear();
     return Outcome::pause;
 }
 
-void Feeder::finish(Outcome outcome, Item& output, QueueLock& lock) {
+void SegmentInput::finish(Outcome outcome, Item& output, QueueLock& lock) {
     SourceNode::finish(outcome, output, lock);
     if (output) {
         output.position = sent_++;
-        --credits_;
-    } else if (is_spent()) {
+        --tokens_;
+    } else if (is_exhausted()) {
         end_->changed(lock);
     }
 }
 
-void Feeder::refund(QueueLock& lock) {
-    ++credits_;
+void SegmentInput::return_token(QueueLock& lock) {
+    ++tokens_;
     lock.update(*this);
-    lock.ring(credit_);
+    lock.notify(token_returned_);
 }
 
-void Feeder::stop() {
+void SegmentInput::stop() {
     if (stopped())
         return;
     QueueLock lock(graph);
     state_ = State::ended;
-    lock.ring(credit_);
+    lock.notify(token_returned_);
     end_->changed(lock);
 }
 
-void Feeder::wake() {
+void SegmentInput::wake() {
     if (graph.cancelled())
         return;
     QueueLock lock(graph);
     resume(lock);
 }
 
-bool Feeder::await_credit() {
+bool SegmentInput::await_token() {
     for (;;) {
         require_running();
-        std::uint64_t rings = credit_.rings;
+        std::uint64_t notifications = token_returned_.notifications;
         {
             QueueLock lock(graph);
             if (state_ == State::ended || graph.cancelled())
                 return false;
-            if (credits_ > 0)
+            if (tokens_ > 0)
                 return ++running, reading_ = true;
-            credit_.armed = true;
+            token_returned_.armed = true;
         }
-        await_ring(credit_, rings);
+        token_returned_.wait(notifications);
     }
 }
 
-void Feeder::pump(Ref iterator) {
-    Outcome outcome = Outcome::done;
-    while (outcome == Outcome::done && await_credit()) {
+void SegmentInput::read_on_this_thread(Ref iterator) {
+    for (bool more = true; more && await_token();) {
         run_deferred_frees();
         Ticks start = ticks();
         Item item;
         if (Ref value = next_of(iterator.get()))
             item = Item(std::move(value));
-        else
-            outcome = Outcome::end;
+        more = static_cast<bool>(item);
         reading_ = false;
         if (PyErr_Occurred())
             fail(item);
         require_running();
-        Ticks end = ticks();
-        if (item && trace::active())
-            trace::record({start, end, trace::Kind::call, id});
-        if (end - start < microsecond)
-            expect_gil_handover(end);
-        Direct* successor = outcome == Outcome::done ? output.direct() : outlet;
-        if (graph.cancelled() || !successor)
-            item.clear();
-        QueueLock lock(graph);
-        counters.calls.add_locked(static_cast<bool>(item));
-        counters.busy_ticks.add_locked(end - start);
-        --running;
-        finish(outcome, item, lock);
-        if (item)
-            successor->push(std::move(item), lock);
+        send(item, more ? Outcome::done : Outcome::end, start);
     }
 }
 
-void Feeder::complete(BodyNode& stage, Item item) {
+// What a BodyRunner does after a body, for an item that was read outside any task.
+void SegmentInput::send(Item& item, Outcome outcome, Ticks start) {
+    Ticks end = ticks();
+    if (item && trace::active())
+        trace::record({start, end, trace::Kind::call, id});
+    if (end - start < microsecond)
+        expect_gil_handover(end);
+    ItemReceiver* successor = outcome == Outcome::done ? output.item_receiver() : segment_output;
+    if (graph.cancelled() || !successor)
+        item.clear();
+    QueueLock lock(graph);
+    counters.calls.add_locked(static_cast<bool>(item));
+    counters.busy_ticks.add_locked(end - start);
+    --running;
+    finish(outcome, item, lock);
+    if (item)
+        successor->push(std::move(item), lock);
+}
+
+void SegmentInput::complete(BodyNode& stage, Item item) {
     Graph::Call call(stage.graph);
-    Direct* successor = item.kind() == Item::Kind::object ? stage.output.direct() : stage.outlet;
+    ItemReceiver* successor =
+        item.kind() == Item::Kind::object ? stage.output.item_receiver() : stage.segment_output;
     if (stage.graph.cancelled() || !successor)
         return;
     QueueLock lock(stage.graph);
     successor->push(std::move(item), lock);
 }
 
-Outlet::Outlet(Graph& graph, Feeder& feeder, bool ordered)
-    : Node(graph), Input(static_cast<Node&>(*this)), feeder_(feeder), ordered_(ordered) {
-    feeder.end_ = this;
-    feeder.outlet = this;
-    graph.ring_on_cancel(ready_);
+SegmentOutput::SegmentOutput(Graph& graph, SegmentInput& input, bool ordered)
+    : Node(graph), Input(static_cast<Node&>(*this)), input_(input), ordered_(ordered) {
+    input.end_ = this;
+    input.segment_output = this;
+    graph.notify_on_cancel(ready_);
 }
 
-void Outlet::push(Item&& item, QueueLock& lock) {
+void SegmentOutput::push(Item&& item, QueueLock& lock) {
     std::size_t place = ordered_ ? item.position - taken_ : items_.size();
     items_.put(place, std::move(item));
     counters.queued.add_locked(1);
@@ -138,38 +139,38 @@ void Outlet::push(Item&& item, QueueLock& lock) {
         changed(lock);
 }
 
-void Outlet::discard() {
-    std::vector<Item> trash;
+void SegmentOutput::discard() {
+    std::vector<Item> discarded;
     {
         QueueLock lock(graph);
-        items_.move_into(trash);
+        items_.move_into(discarded);
         counters.queued.set(0);
     }
-    std::erase_if(trash, [](const Item& item) { return item.kind() != Item::Kind::shared; });
-    if (!trash.empty()) {
-        Graph::Call sweeps_boxes(graph);
-        trash.clear();
+    std::erase_if(discarded, [](const Item& item) { return item.kind() != Item::Kind::shared; });
+    if (!discarded.empty()) {
+        Graph::Call frees_messages(graph);
+        discarded.clear();
     }
 }
 
-Item Outlet::pop(QueueLock& lock) {
+Item SegmentOutput::pop(QueueLock& lock) {
     ++taken_;
     counters.queued.add_locked(-1);
-    feeder_.refund(lock);
+    input_.return_token(lock);
     return items_.pop();
 }
 
-void Outlet::changed(QueueLock& lock) {
-    while (has_next() && items_[0].kind() == Item::Kind::hole)
+void SegmentOutput::changed(QueueLock& lock) {
+    while (has_next() && items_[0].kind() == Item::Kind::skipped)
         pop(lock);
     if (!has_next() && !is_finished())
         return;
-    lock.ring(ready_);
+    lock.notify(ready_);
     if (next_)
         next_->resume(lock);
 }
 
-Outlet::Found Outlet::take(Item& item) {
+SegmentOutput::Found SegmentOutput::take(Item& item) {
     require_running();
     QueueLock lock(graph);
     if (graph.cancelled() || is_finished())
@@ -186,7 +187,7 @@ Outlet::Found Outlet::take(Item& item) {
 
 namespace {
 
-// A native stage's buffer is still in its box, and opening it leaves the box to be swept.
+// A native stage's buffer is still in a shared message, which has to be freed afterwards.
 Ref unpack_from(Graph& graph, Item item) {
     if (item.kind() != Item::Kind::shared)
         return unpack(std::move(item));
@@ -196,10 +197,10 @@ Ref unpack_from(Graph& graph, Item item) {
 
 } // namespace
 
-[[gnu::flatten]] Ref Outlet::next() {
+[[gnu::flatten]] Ref SegmentOutput::next() {
     for (;;) {
         Item item;
-        std::uint64_t rings = ready_.rings;
+        std::uint64_t notifications = ready_.notifications;
         Found found = take(item);
         if (found == Found::end)
             return {};
@@ -209,20 +210,20 @@ Ref unpack_from(Graph& graph, Item item) {
                 expect_gil_handover(ticks());
             return unpack_from(graph, std::move(item));
         }
-        await_ring(ready_, rings);
+        ready_.wait(notifications);
     }
 }
 
-Ref Outlet::poll(Ref starved, PyObject* callback) {
+Ref SegmentOutput::poll(Ref not_ready, PyObject* callback) {
     ready_.callback = callback;
     Item item;
     Found found = take(item);
     if (found == Found::item)
         return unpack_from(graph, std::move(item));
-    return found == Found::end ? Ref() : starved;
+    return found == Found::end ? Ref() : not_ready;
 }
 
-int Outlet::traverse(visitproc visit, void* arg) const {
+int SegmentOutput::traverse(visitproc visit, void* arg) const {
     for (std::size_t index = 0; index < items_.size(); ++index)
         if (items_[index].holds_object())
             Py_VISIT(items_[index].object());

@@ -1,6 +1,5 @@
-#include "runtime/affinity.hpp"
+#include "platform/affinity.hpp"
 
-#include <oneapi/tbb/info.h>
 #include <unistd.h>
 
 namespace pytbbobs {
@@ -17,13 +16,7 @@ Affinity Affinity::of_thread(pid_t thread) {
 }
 
 const Affinity& Affinity::of_process() {
-    static const Affinity process = [] {
-        // Besides fixing oneTBB's view, this keeps it from aborting on a valid id that is used
-        // before any topology query.
-        tbb::info::numa_nodes();
-        tbb::info::default_concurrency();
-        return of_thread(getpid());
-    }();
+    static const Affinity process = of_thread(getpid());
     return process;
 }
 

@@ -1,4 +1,4 @@
-// CPU masks.
+// CPU affinity masks: reading those of a thread or the process, and applying them.
 #pragma once
 
 #include <sched.h>
@@ -14,7 +14,7 @@ class Affinity {
     explicit Affinity(const std::vector<int>& cpus);
     // Zero names the calling thread.
     static Affinity of_thread(pid_t thread = 0);
-    // Read once, together with oneTBB's own view of the machine and before anything is pinned.
+    // Read once, at the first call, which has to come before anything is pinned.
     static const Affinity& of_process();
 
     void apply(pid_t thread = 0) const { sched_setaffinity(thread, sizeof mask_, &mask_); }

@@ -1,8 +1,9 @@
-// A clock cheap enough to read after every body.
+// Time: a clock cheap enough to read after every body, deadlines, and the pause of a spin loop.
 #pragma once
 
 #include <chrono>
 #include <cstdint>
+#include <optional>
 #include <thread>
 
 #if defined(__x86_64__)
@@ -23,7 +24,7 @@ inline Ticks ticks() noexcept {
 }
 
 // One turn of a spin. Pausing leaves a shared core to its other thread; yielding, a shared CPU.
-inline void relax() noexcept {
+inline void spin_pause() noexcept {
 #if defined(__x86_64__)
     for (int turn = 0; turn < 64; ++turn)
         _mm_pause();
@@ -39,5 +40,12 @@ extern const Ticks microsecond;
 
 // The time `seconds` from now, held below the clock's overflow.
 Clock::time_point after(double seconds) noexcept;
+
+// Empty for a wait that has none.
+using Deadline = std::optional<Clock::time_point>;
+inline Deadline deadline_from(std::optional<double> timeout) noexcept {
+    return timeout ? Deadline(after(*timeout)) : std::nullopt;
+}
+inline bool passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }
 
 } // namespace pytbbobs

@@ -1,7 +1,7 @@
 // Runs calls in private copies of a contextvars.Context.
 #pragma once
 
-#include "runtime/object.hpp"
+#include "python/object.hpp"
 
 namespace pytbbobs {
 
@@ -17,7 +17,7 @@ class ContextScope {
         if (original == original_ && mapping() == first_mapping_)
             return true;
         leave();
-        copy_ = Ref::steal(shielded([&] { return PyContext_Copy(original); }));
+        copy_ = Ref::steal(stop_unwinding([&] { return PyContext_Copy(original); }));
         if (!copy_)
             return false;
         PyContext_Enter(copy_.get());

@@ -1,7 +1,7 @@
-#include "runtime/door.hpp"
+#include "python/gil.hpp"
 
-#include "runtime/lifecycle.hpp"
-#include "runtime/waiter.hpp"
+#include "python/lifecycle.hpp"
+#include "python/parker.hpp"
 
 #include <unistd.h>
 
@@ -46,7 +46,7 @@ void spin_for_handover() {
         return;
     Ticks now = ticks();
     for (Ticks limit = now + 400 * microsecond; now < due && now < limit; now = ticks()) {
-        relax();
+        spin_pause();
         due = handover_by.load(std::memory_order_relaxed);
     }
 }
@@ -70,7 +70,7 @@ template <class Take> void take_gil(Take take) {
     auto listener = gil_wait_listener.load(std::memory_order_relaxed);
     Ticks start = listener ? start_of_wait() : 0;
     spin_for_handover();
-    shielded(take);
+    stop_unwinding(take);
     if (listener)
         listener(start, ticks());
 }
@@ -78,7 +78,7 @@ template <class Take> void take_gil(Take take) {
 } // namespace
 
 Attached::Attached() noexcept {
-    // Counting first means that the gate either sees this thread or is seen by it.
+    // Counting first means that stop_for_exit() either sees this thread or is seen by it.
     threads_inside.fetch_add(1);
     if (stopped()) {
         threads_inside.fetch_sub(1);
@@ -89,7 +89,7 @@ Attached::Attached() noexcept {
     bool outermost = flags.depth++ == 0;
     bool is_new = outermost && !PyGILState_GetThisThreadState();
     if (!is_new && PyGILState_Check())
-        state_ = shielded(PyGILState_Ensure);
+        state_ = stop_unwinding(PyGILState_Ensure);
     else
         take_gil([this] { state_ = PyGILState_Ensure(); });
     if (is_new && !flags.ended) {
@@ -110,9 +110,9 @@ Attached::~Attached() {
         // ends with its only thread.
         if (flags.native && flags.depth == 0)
             _exit(0);
-        Waiter::wake_this_thread();
+        Parker::wake_this_thread();
     }
-    shielded([this] { PyGILState_Release(state_); });
+    stop_unwinding([this] { PyGILState_Release(state_); });
     if (state_ == PyGILState_UNLOCKED)
         end_handover();
     threads_inside.fetch_sub(1);
@@ -120,7 +120,7 @@ Attached::~Attached() {
 
 int Attached::count() noexcept { return threads_inside.load(); }
 
-Detached::Detached() noexcept : state_(shielded(PyEval_SaveThread)) { end_handover(); }
+Detached::Detached() noexcept : state_(stop_unwinding(PyEval_SaveThread)) { end_handover(); }
 
 void Detached::end() noexcept {
     if (state_)

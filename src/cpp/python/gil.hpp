@@ -1,8 +1,10 @@
-// The one door between native threads and Python.
+// Attaching a thread to the interpreter, and detaching it: with the GIL, taking and dropping that.
+// No other file does either, so this is also where threads are kept out once the process is
+// exiting.
 #pragma once
 
-#include "runtime/clock.hpp"
-#include "runtime/object.hpp"
+#include "platform/clock.hpp"
+#include "python/object.hpp"
 
 #include <atomic>
 

@@ -1,4 +1,4 @@
-#include "runtime/interrupt.hpp"
+#include "python/interrupt.hpp"
 
 namespace pytbbobs {
 namespace {
@@ -9,7 +9,7 @@ PyObject* empty_function = nullptr;
 void keep(Ref exception) {
     if (!pending)
         pending = exception.release();
-    Waiter::wake_this_thread();
+    Parker::wake_this_thread();
 }
 
 } // namespace
@@ -42,7 +42,7 @@ void raise_pending_interrupt() {
 void poll_signals() noexcept {
     if (!on_main_thread())
         return;
-    if (Attached python; python && shielded(PyErr_CheckSignals) < 0)
+    if (Attached python; python && stop_unwinding(PyErr_CheckSignals) < 0)
         keep(take_exception());
 }
 

@@ -1,9 +1,9 @@
 // Carries a KeyboardInterrupt from a hook or body, past oneTBB's frames, to the interrupted call.
 #pragma once
 
-#include "runtime/door.hpp"
-#include "runtime/lifecycle.hpp"
-#include "runtime/waiter.hpp"
+#include "python/gil.hpp"
+#include "python/lifecycle.hpp"
+#include "python/parker.hpp"
 
 namespace pytbbobs {
 
@@ -23,46 +23,5 @@ void poll_signals() noexcept;
 // that thread does only on entering a Python function. Loops that may call nothing but C use this.
 void run_deferred_frees() noexcept;
 void set_empty_function(Ref function);
-
-// Blocks, running no tasks, until `ready()`. False at the deadline. Raises on Ctrl-C and at exit.
-template <class Ready> bool await_condition(WaitList& list, Deadline deadline, Ready ready) {
-    if (ready())
-        return true;
-    require_running();
-    Waiter waiter;
-    WaitList::Entry entry(list, waiter);
-    {
-        Detached detached;
-        while (!ready()) {
-            if (stopped() || interrupt_pending())
-                break;
-            if (passed(deadline))
-                return false;
-            waiter.spin(60 * microsecond);
-            waiter.sleep(deadline);
-            if (!ready())
-                poll_signals();
-        }
-    }
-    raise_pending_interrupt();
-    require_running();
-    return true;
-}
-
-// A one-way flag. Unlike threading.Event it spins briefly before it sleeps.
-class Latch {
-  public:
-    void set() noexcept {
-        set_ = true;
-        waiters_.wake();
-    }
-    bool wait(std::optional<double> timeout) {
-        return await_condition(waiters_, deadline_from(timeout), [this] { return set_.load(); });
-    }
-
-  private:
-    std::atomic<bool> set_{false};
-    WaitList waiters_;
-};
 
 } // namespace pytbbobs

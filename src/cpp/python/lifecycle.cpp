@@ -1,7 +1,7 @@
-#include "runtime/lifecycle.hpp"
+#include "python/lifecycle.hpp"
 
-#include "runtime/door.hpp"
-#include "runtime/waiter.hpp"
+#include "python/gil.hpp"
+#include "python/parker.hpp"
 
 #include <pthread.h>
 #include <unistd.h>
@@ -61,12 +61,12 @@ void require_running() {
           "or register the atexit handler after importing pytbbobs");
 }
 
-void close_exit_gate() {
+void stop_for_exit() {
     Phase expected = Phase::running;
     if (!phase.compare_exchange_strong(expected, Phase::exiting))
         return;
     Detached detached;
-    Waiter::wake_all();
+    Parker::wake_all();
     auto deadline = after(2.0);
     while (Attached::count() > 0 && Clock::now() < deadline)
         std::this_thread::sleep_for(std::chrono::milliseconds(1));

@@ -22,6 +22,6 @@ bool on_main_thread() noexcept;
 void set_threads_started(bool started) noexcept;
 
 // Stops the library, and gives threads that are inside Python two seconds to come out.
-void close_exit_gate();
+void stop_for_exit();
 
 } // namespace pytbbobs

@@ -1,21 +1,21 @@
-#include "runtime/message.hpp"
+#include "python/message.hpp"
 
 #include <mutex>
 
 namespace pytbbobs {
 namespace {
 
-thread_local const Store* being_swept = nullptr;
+thread_local const MessageStore* being_freed = nullptr;
 
-Ref unbox(const Box& box) {
-    if (box.value)
-        return box.value.to_python();
+Ref to_object(const MessageData& data) {
+    if (data.value)
+        return data.value.to_python();
     if (Py_EnterRecursiveCall(" while building a joined message"))
         return {};
-    auto size = static_cast<Py_ssize_t>(box.parts.size());
-    Ref tuple = Ref::steal(shielded([&] { return PyTuple_New(size); }));
+    auto size = static_cast<Py_ssize_t>(data.parts.size());
+    Ref tuple = Ref::steal(stop_unwinding([&] { return PyTuple_New(size); }));
     for (Py_ssize_t index = 0; tuple && index < size; ++index) {
-        if (Ref part = unbox(*box.parts[static_cast<std::size_t>(index)].operator->()))
+        if (Ref part = to_object(*data.parts[static_cast<std::size_t>(index)].operator->()))
             PyTuple_SET_ITEM(tuple.get(), index, part.release());
         else
             tuple = {};
@@ -33,7 +33,7 @@ Ref Item::to_python() const noexcept {
     case Kind::real:
         return Ref::steal(PyFloat_FromDouble(value_.real));
     case Kind::shared:
-        return unbox(*value_.box);
+        return to_object(*value_.data);
     case Kind::object:
     case Kind::failure:
         return Ref::borrow(value_.object);
@@ -54,69 +54,69 @@ bool Item::materialize() noexcept {
     return true;
 }
 
-Message Store::share(Item item) {
+Message MessageStore::share(Item item) {
     if (item.kind() == Item::Kind::shared) {
         item.leak();
-        return Message(item.box());
+        return Message(item.data());
     }
-    auto* box = new Box;
-    box->store = this;
-    box->value = std::move(item);
-    if (box->value.holds_object()) {
+    auto* data = new MessageData;
+    data->store = this;
+    data->value = std::move(item);
+    if (data->value.holds_object()) {
         std::lock_guard lock(mutex_);
-        box->next = std::exchange(with_objects_, box);
-        if (box->next)
-            box->next->previous = box;
+        data->next = std::exchange(with_objects_, data);
+        if (data->next)
+            data->next->previous = data;
     }
-    return Message(box);
+    return Message(data);
 }
 
-Message Store::tuple(std::vector<Message> parts) {
+Message MessageStore::tuple(std::vector<Message> parts) {
     Message message = share(Item());
     message->parts = std::move(parts);
     return message;
 }
 
-void Store::release(Box* box) noexcept {
-    if (!box->value.holds_object() && box->parts.empty()) {
-        delete box;
+void MessageStore::release(MessageData* data) noexcept {
+    if (!data->value.holds_object() && data->parts.empty()) {
+        delete data;
         return;
     }
-    Box* head = released_.load(std::memory_order_relaxed);
+    MessageData* head = released_.load(std::memory_order_relaxed);
     do
-        box->next_released = head;
-    while (!released_.compare_exchange_weak(head, box));
+        data->next_released = head;
+    while (!released_.compare_exchange_weak(head, data));
     if (!head)
-        request_sweep_();
+        request_freeing_();
 }
 
-void Store::sweep() noexcept {
-    while (Box* box = needs_sweep() ? released_.exchange(nullptr) : nullptr) {
-        while (box) {
-            if (box->value.holds_object()) {
+void MessageStore::free_released() noexcept {
+    while (MessageData* data = has_released() ? released_.exchange(nullptr) : nullptr) {
+        while (data) {
+            if (data->value.holds_object()) {
                 std::lock_guard lock(mutex_);
-                (box->previous ? box->previous->next : with_objects_) = box->next;
-                if (box->next)
-                    box->next->previous = box->previous;
+                (data->previous ? data->previous->next : with_objects_) = data->next;
+                if (data->next)
+                    data->next->previous = data->previous;
             }
-            if (box->view)
-                shielded([&] { PyBuffer_Release(box->view.get()); });
-            box->value.clear();
+            if (data->view)
+                stop_unwinding([&] { PyBuffer_Release(data->view.get()); });
+            data->value.clear();
             // Only now, because the line above can run any Python code.
-            being_swept = this;
-            delete std::exchange(box, box->next_released);
-            being_swept = nullptr;
+            being_freed = this;
+            delete std::exchange(data, data->next_released);
+            being_freed = nullptr;
         }
     }
 }
 
-bool Store::is_being_swept_here() const { return being_swept == this; }
+bool MessageStore::is_freeing_here() const { return being_freed == this; }
 
-int Store::traverse(visitproc visit, void* arg) const {
-    for (Box* box = with_objects_; box; box = box->next) {
-        Py_VISIT(box->value.object());
-        if (box->view)
-            Py_VISIT(box->view->obj);
+int MessageStore::traverse(visitproc visit, void* arg) const {
+    for (MessageData* data = with_objects_; data; data = data->next) {
+        Py_VISIT(data->value.object());
+        if (data->view)
+            Py_VISIT(data->view->obj);
     }
     return 0;
 }

@@ -1,8 +1,8 @@
-// Messages in two forms. An Item has one owner and moves between the queues of body nodes.
+// Messages in two forms. An Item has one owner, and moves between the queues of body nodes.
 // A Message is shared: oneTBB copies and destroys it under its locks, without the GIL.
 #pragma once
 
-#include "runtime/object.hpp"
+#include "python/object.hpp"
 
 #include <oneapi/tbb/spin_mutex.h>
 
@@ -14,34 +14,35 @@
 
 namespace pytbbobs {
 
-struct Box;
-class Store;
+struct MessageData;
+class MessageStore;
 
 class Message {
   public:
     Message() = default;
     Message(const Message& other) noexcept;
-    Message(Message&& other) noexcept : box_(std::exchange(other.box_, nullptr)) {}
+    Message(Message&& other) noexcept : data_(std::exchange(other.data_, nullptr)) {}
     Message& operator=(Message other) noexcept {
-        std::swap(box_, other.box_);
+        std::swap(data_, other.data_);
         return *this;
     }
     ~Message();
 
-    Box* operator->() const { return box_; }
-    explicit operator bool() const { return box_ != nullptr; }
+    MessageData* operator->() const { return data_; }
+    explicit operator bool() const { return data_ != nullptr; }
 
   private:
     friend class Item;
-    friend class Store;
-    explicit Message(Box* box) : box_(box) {}
-    Box* box_ = nullptr;
+    friend class MessageStore;
+    explicit Message(MessageData* data) : data_(data) {}
+    MessageData* data_ = nullptr;
 };
 
 class Item {
   public:
-    // In a pipeline, a hole stands in for a discarded item and a failure for one that raised.
-    enum class Kind : std::uint8_t { empty, hole, integer, real, shared, object, failure };
+    // In a pipeline, `skipped` keeps a discarded item's position, and `failure` that of one that
+    // raised.
+    enum class Kind : std::uint8_t { empty, skipped, integer, real, shared, object, failure };
 
     Item() = default;
     explicit Item(Ref object, Kind kind = Kind::object) : kind_(kind) {
@@ -50,11 +51,11 @@ class Item {
     explicit Item(std::int64_t integer) : kind_(Kind::integer) { value_.integer = integer; }
     explicit Item(double real) : kind_(Kind::real) { value_.real = real; }
     explicit Item(Message message) : kind_(Kind::shared) {
-        value_.box = std::exchange(message.box_, nullptr);
+        value_.data = std::exchange(message.data_, nullptr);
     }
-    static Item hole() {
+    static Item skipped() {
         Item item;
-        item.kind_ = Kind::hole;
+        item.kind_ = Kind::skipped;
         return item;
     }
 
@@ -76,7 +77,7 @@ class Item {
         if (kind >= Kind::object)
             Ref::steal(value_.object);
         else if (kind == Kind::shared)
-            Message{value_.box};
+            Message{value_.data};
     }
     // Forgets the value without releasing it, for when Python can no longer be entered.
     void leak() noexcept { kind_ = Kind::empty; }
@@ -87,7 +88,7 @@ class Item {
     PyObject* object() const { return value_.object; }
     std::int64_t integer() const { return value_.integer; }
     double real() const { return value_.real; }
-    Box* box() const { return value_.box; }
+    MessageData* data() const { return value_.data; }
 
     // Null, with the error indicator set, on failure.
     Ref to_python() const noexcept;
@@ -97,22 +98,23 @@ class Item {
     std::uint64_t position = 0; // in a pipeline's order
 
   private:
-    friend class Store;
+    friend class MessageStore;
     Kind kind_ = Kind::empty;
     union {
         PyObject* object;
         std::int64_t integer;
         double real;
-        Box* box;
+        MessageData* data;
     } value_{};
 };
 
-struct Box {
+// What the copies of a Message share.
+struct MessageData {
     std::atomic<std::uint32_t> owners{1};
-    Store* store;
-    Box* previous = nullptr;
-    Box* next = nullptr;
-    Box* next_released = nullptr;
+    MessageStore* store;
+    MessageData* previous = nullptr;
+    MessageData* next = nullptr;
+    MessageData* next_released = nullptr;
 
     Item value;                 // empty for a tuple made without the GIL
     std::vector<Message> parts; // that tuple's elements
@@ -123,39 +125,40 @@ struct Box {
     std::string rank;
 };
 
-// One graph's boxes. It shows their objects to the garbage collector, and holds each released
-// box until a thread that is attached, and under no lock, sweeps it.
-class Store {
+// One graph's shared messages. It shows their objects to the garbage collector, and holds each
+// released one until a thread that is attached, and under no lock, frees it.
+class MessageStore {
   public:
-    explicit Store(std::function<void()> request_sweep) : request_sweep_(request_sweep) {}
-    ~Store() { sweep(); }
+    explicit MessageStore(std::function<void()> request_freeing)
+        : request_freeing_(request_freeing) {}
+    ~MessageStore() { free_released(); }
 
     Message share(Item item);
     Message tuple(std::vector<Message> parts);
 
-    bool needs_sweep() const { return released_.load(std::memory_order_relaxed) != nullptr; }
-    void sweep() noexcept;
-    bool is_being_swept_here() const;
+    bool has_released() const { return released_.load(std::memory_order_relaxed) != nullptr; }
+    void free_released() noexcept;
+    bool is_freeing_here() const;
     int traverse(visitproc visit, void* arg) const;
 
   private:
     friend class Message;
-    void release(Box* box) noexcept;
+    void release(MessageData* data) noexcept;
 
-    std::function<void()> request_sweep_;
-    tbb::spin_mutex mutex_;
-    Box* with_objects_ = nullptr;
-    std::atomic<Box*> released_{nullptr};
+    std::function<void()> request_freeing_;
+    tbb::spin_mutex mutex_; // guards the list that starts at with_objects_
+    MessageData* with_objects_ = nullptr;
+    std::atomic<MessageData*> released_{nullptr};
 };
 
-inline Message::Message(const Message& other) noexcept : box_(other.box_) {
-    if (box_)
-        box_->owners.fetch_add(1, std::memory_order_relaxed);
+inline Message::Message(const Message& other) noexcept : data_(other.data_) {
+    if (data_)
+        data_->owners.fetch_add(1, std::memory_order_relaxed);
 }
 
 inline Message::~Message() {
-    if (box_ && box_->owners.fetch_sub(1, std::memory_order_acq_rel) == 1)
-        box_->store->release(box_);
+    if (data_ && data_->owners.fetch_sub(1, std::memory_order_acq_rel) == 1)
+        data_->store->release(data_);
 }
 
 } // namespace pytbbobs

@@ -1,20 +1,20 @@
-#include "runtime/object.hpp"
+#include "python/object.hpp"
 
 #include <unistd.h>
 
 namespace pytbbobs {
 
-void park_forever() noexcept {
+void hang_thread() noexcept {
     for (;;)
         pause();
 }
 
 Ref apply(PyObject* callable, PyObject* args, PyObject* kwargs) noexcept {
-    return Ref::steal(shielded([&] { return PyObject_Call(callable, args, kwargs); }));
+    return Ref::steal(stop_unwinding([&] { return PyObject_Call(callable, args, kwargs); }));
 }
 
 Ref next_of(PyObject* iterator) noexcept {
-    return Ref::steal(shielded([&] { return PyIter_Next(iterator); }));
+    return Ref::steal(stop_unwinding([&] { return PyIter_Next(iterator); }));
 }
 
 Ref referent(PyObject* weak) noexcept {
@@ -34,7 +34,7 @@ Ref take_exception() noexcept {
 #else
     PyObject *type, *value, *traceback;
     PyErr_Fetch(&type, &value, &traceback);
-    shielded([&] { PyErr_NormalizeException(&type, &value, &traceback); });
+    stop_unwinding([&] { PyErr_NormalizeException(&type, &value, &traceback); });
     if (traceback)
         PyException_SetTraceback(value, traceback);
     Py_XDECREF(type);
@@ -54,7 +54,7 @@ void set_exception(Ref exception) noexcept {
 
 void write_unraisable(Ref exception, PyObject* where) noexcept {
     set_exception(std::move(exception));
-    shielded([&] { PyErr_WriteUnraisable(where); });
+    stop_unwinding([&] { PyErr_WriteUnraisable(where); });
 }
 
 void raise(PyObject* type, const std::string& text) {

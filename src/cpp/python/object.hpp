@@ -1,4 +1,4 @@
-// Owned Python references and calls. Everything here needs an attached thread.
+// Owned Python references, calls and exceptions. Everything here needs an attached thread.
 #pragma once
 
 #include <Python.h>
@@ -8,16 +8,16 @@
 
 namespace pytbbobs {
 
-[[noreturn]] void park_forever() noexcept;
+[[noreturn]] void hang_thread() noexcept;
 
 // Before 3.14, CPython ends a thread that asks for the GIL during finalisation with a forced
 // unwind. Any C API call that can run Python goes through here, so that the unwind stops short of
 // our destructors and oneTBB's frames.
-template <class Call> decltype(auto) shielded(Call&& call) noexcept {
+template <class Call> decltype(auto) stop_unwinding(Call&& call) noexcept {
     try {
         return call();
     } catch (...) {
-        park_forever();
+        hang_thread();
     }
 }
 
@@ -34,7 +34,7 @@ class Ref {
     }
     ~Ref() {
         if (object_)
-            shielded([this] { Py_DECREF(object_); });
+            stop_unwinding([this] { Py_DECREF(object_); });
     }
 
     PyObject* get() const { return object_; }
@@ -49,7 +49,7 @@ class Ref {
 // Null, with the error indicator set, if the callable raises.
 template <class... Objects> Ref call(PyObject* callable, Objects... objects) noexcept {
     PyObject* arguments[] = {nullptr, objects...};
-    return Ref::steal(shielded([&] {
+    return Ref::steal(stop_unwinding([&] {
         return PyObject_Vectorcall(callable, arguments + 1,
                                    sizeof...(objects) | PY_VECTORCALL_ARGUMENTS_OFFSET, nullptr);
     }));

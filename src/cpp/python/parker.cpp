@@ -1,7 +1,7 @@
-#include "runtime/waiter.hpp"
+#include "python/parker.hpp"
 
-#include "runtime/affinity.hpp"
-#include "runtime/lifecycle.hpp"
+#include "platform/affinity.hpp"
+#include "python/lifecycle.hpp"
 
 #include <pthread.h>
 
@@ -11,44 +11,35 @@
 namespace pytbbobs {
 namespace {
 
-constexpr auto tick = std::chrono::milliseconds(100);
+constexpr auto period = std::chrono::milliseconds(100);
 
 struct Registry {
-    std::mutex mutex;
-    std::vector<Waiter*> waiters;
-    bool ticking = false;
+    std::mutex mutex; // guards the other two
+    std::vector<Parker*> waiters;
+    bool timer_running = false;
 };
 // Never destroyed: threads left behind at exit still use it.
 Registry& registry = *new Registry;
 
-// The ticker is lost in a fork, perhaps while it held the lock.
+// The timer thread is lost in a fork, perhaps while it held the lock.
 const int fork_handler = pthread_atfork(nullptr, nullptr, [] { new (&registry) Registry; });
 
-thread_local Waiter* innermost_waiter = nullptr;
+thread_local Parker* innermost_parker = nullptr;
 
 } // namespace
 
-Deadline deadline_from(std::optional<double> timeout) noexcept {
-    return timeout ? Deadline(after(*timeout)) : std::nullopt;
-}
-
-tbb::task_group_context& task_context() {
-    static auto& context = *new tbb::task_group_context(tbb::task_group_context::isolated);
-    return context;
-}
-
-Waiter::Waiter(bool ticked) : ticked_(ticked || on_main_thread()), outer_(innermost_waiter) {
+Parker::Parker(bool periodic) : periodic_(periodic || on_main_thread()), outer_(innermost_parker) {
     std::lock_guard lock(registry.mutex);
-    if (ticked_ && !registry.ticking) {
-        std::thread(tick_while_needed).detach();
-        registry.ticking = true;
+    if (periodic_ && !registry.timer_running) {
+        std::thread(wake_periodically).detach();
+        registry.timer_running = true;
     }
     registry.waiters.push_back(this);
-    innermost_waiter = this;
+    innermost_parker = this;
 }
 
-Waiter::~Waiter() {
-    innermost_waiter = outer_;
+Parker::~Parker() {
+    innermost_parker = outer_;
     if (forked())
         return;
     std::lock_guard lock(registry.mutex);
@@ -56,43 +47,43 @@ Waiter::~Waiter() {
 }
 
 // oneTBB's wait has no timeout, so only another thread can end it.
-void Waiter::tick_while_needed() {
+void Parker::wake_periodically() {
     Affinity::of_process().apply(); // its creator may be pinned
     for (;;) {
-        std::this_thread::sleep_for(tick);
+        std::this_thread::sleep_for(period);
         std::lock_guard lock(registry.mutex);
-        registry.ticking = false;
-        for (Waiter* waiter : registry.waiters) {
-            if (waiter->ticked_) {
-                waiter->wake();
-                registry.ticking = true;
+        registry.timer_running = false;
+        for (Parker* parker : registry.waiters) {
+            if (parker->periodic_) {
+                parker->wake();
+                registry.timer_running = true;
             }
         }
-        if (!registry.ticking)
+        if (!registry.timer_running)
             return;
     }
 }
 
-void Waiter::wake() noexcept {
+void Parker::wake() noexcept {
     std::lock_guard lock(mutex_);
     if (woken_.exchange(true))
         return;
     if (std::exchange(latched_, false))
-        latch_.release();
+        latch_.open();
     changed_.notify_one();
 }
 
-void Waiter::rearm() noexcept {
+void Parker::rearm() noexcept {
     std::lock_guard lock(mutex_);
     woken_ = false;
 }
 
-void Waiter::spin(Ticks limit) const noexcept {
+void Parker::spin(Ticks limit) const noexcept {
     for (Ticks end = ticks() + limit; !woken() && ticks() < end;)
-        relax();
+        spin_pause();
 }
 
-void Waiter::sleep(Deadline deadline) noexcept {
+void Parker::sleep(Deadline deadline) noexcept {
     {
         std::unique_lock lock(mutex_);
         auto is_woken = [this] { return woken(); };
@@ -104,34 +95,34 @@ void Waiter::sleep(Deadline deadline) noexcept {
     rearm();
 }
 
-void Waiter::run_tasks() noexcept {
+void Parker::run_tasks() noexcept {
     std::unique_lock lock(mutex_);
     if (!woken()) {
         latched_ = true;
-        latch_.reserve();
+        latch_.close();
         lock.unlock();
-        tbb::detail::d1::wait(latch_, task_context());
+        latch_.run_tasks_until_open();
         lock.lock();
     }
     woken_ = false;
 }
 
-Waiter* Waiter::innermost() noexcept { return innermost_waiter; }
+Parker* Parker::innermost() noexcept { return innermost_parker; }
 
-void Waiter::wake_this_thread() noexcept {
-    if (innermost_waiter)
-        innermost_waiter->wake();
+void Parker::wake_this_thread() noexcept {
+    if (innermost_parker)
+        innermost_parker->wake();
 }
 
-void Waiter::wake_all() noexcept {
+void Parker::wake_all() noexcept {
     std::lock_guard lock(registry.mutex);
-    for (Waiter* waiter : registry.waiters)
-        waiter->wake();
+    for (Parker* parker : registry.waiters)
+        parker->wake();
 }
 
-WaitList::Entry::Entry(WaitList& list, Waiter& waiter) : list_(list), waiter_(waiter) {
+WaitList::Entry::Entry(WaitList& list, Parker& parker) : list_(list), parker_(parker) {
     std::lock_guard lock(list.mutex_);
-    list.waiters_.push_back(&waiter);
+    list.waiters_.push_back(&parker);
     ++list.size_;
 }
 
@@ -139,7 +130,7 @@ WaitList::Entry::~Entry() {
     if (forked())
         return;
     std::lock_guard lock(list_.mutex_);
-    std::erase(list_.waiters_, &waiter_);
+    std::erase(list_.waiters_, &parker_);
     --list_.size_;
 }
 
@@ -147,8 +138,8 @@ void WaitList::wake() noexcept {
     if (empty())
         return;
     std::lock_guard lock(mutex_);
-    for (Waiter* waiter : waiters_)
-        waiter->wake();
+    for (Parker* parker : waiters_)
+        parker->wake();
 }
 
 } // namespace pytbbobs

@@ -1,10 +1,11 @@
-// One thread's wait, which others can end early: for a signal, an interrupt or exit.
+// Blocking one thread until another wakes it. Signals, interrupts and exit wake it too.
+//
+// A Parker knows no condition. The loops that decide when a wait is over are in wait/.
 #pragma once
 
-#include "runtime/clock.hpp"
-#include "runtime/object.hpp"
-
-#include <oneapi/tbb/task_group.h>
+#include "platform/clock.hpp"
+#include "python/object.hpp"
+#include "tbb_private/task.hpp"
 
 #include <atomic>
 #include <condition_variable>
@@ -14,22 +15,14 @@
 
 namespace pytbbobs {
 
-using Deadline = std::optional<Clock::time_point>;
-Deadline deadline_from(std::optional<double> timeout) noexcept;
-inline bool passed(Deadline deadline) { return deadline && Clock::now() >= *deadline; }
-
-// The context of every task of ours. It is never cancelled: oneTBB's cancellation spreads to
-// unrelated work, and skips tasks that have references to give back.
-tbb::task_group_context& task_context();
-
 // A wake-up is remembered until the next return from sleep() or run_tasks(), so a caller tests
 // its condition and then blocks, with no lock between the two.
-class Waiter {
+class Parker {
   public:
-    // The main thread's waits are always woken every tick, to look for signals.
-    explicit Waiter(bool ticked = false);
-    ~Waiter();
-    Waiter(const Waiter&) = delete;
+    // A periodic one is woken ten times a second. The main thread's always is, to look for signals.
+    explicit Parker(bool periodic = false);
+    ~Parker();
+    Parker(const Parker&) = delete;
 
     void wake() noexcept;
     bool woken() const noexcept { return woken_.load(std::memory_order_acquire); }
@@ -41,41 +34,41 @@ class Waiter {
     void sleep(Deadline deadline) noexcept;
     void run_tasks() noexcept;
 
-    static Waiter* innermost() noexcept;
+    static Parker* innermost() noexcept;
     static void wake_this_thread() noexcept;
     static void wake_all() noexcept;
 
   private:
-    static void tick_while_needed();
+    static void wake_periodically();
 
-    std::mutex mutex_;
+    std::mutex mutex_; // guards latched_, and changes to woken_
     std::condition_variable changed_;
     std::atomic<bool> woken_{false};
-    tbb::detail::d1::wait_context latch_{0};
+    tbb_private::DispatchLatch latch_;
     bool latched_ = false; // only while the thread is in run_tasks()
-    bool ticked_;
-    Waiter* outer_;
+    bool periodic_;
+    Parker* outer_;
 };
 
-// The waiters for one condition.
+// The threads that wait for one condition.
 class WaitList {
   public:
     class Entry {
       public:
-        Entry(WaitList& list, Waiter& waiter);
+        Entry(WaitList& list, Parker& parker);
         ~Entry();
         Entry(const Entry&) = delete;
 
       private:
         WaitList& list_;
-        Waiter& waiter_;
+        Parker& parker_;
     };
     void wake() noexcept;
     bool empty() const { return size_.load() == 0; }
 
   private:
-    std::mutex mutex_;
-    std::vector<Waiter*> waiters_;
+    std::mutex mutex_; // guards waiters_
+    std::vector<Parker*> waiters_;
     std::atomic<int> size_{0};
 };
 

@@ -1,6 +1,6 @@
-#include "scheduler/group.hpp"
+#include "tasks/group.hpp"
 
-#include "runtime/context_vars.hpp"
+#include "python/context_vars.hpp"
 #include "trace/recorder.hpp"
 
 namespace pytbbobs {
@@ -19,7 +19,7 @@ std::shared_ptr<Group::Call> share(Group::Call call) {
 template <class Submit> void Group::start(Arena& arena, Call& call, Submit submit) {
     require_running();
     call.variables = checked(PyContext_CopyCurrent());
-    note_origin(arena, hold());
+    note_isolation(arena, hold());
     use_arena(arena.shared_from_this());
     expect_gil_handover(ticks());
     submit(share(std::move(call)));
@@ -41,7 +41,8 @@ void Group::invoke(const Call& task, PyObject* args) {
         }
     }
     if (start)
-        trace::record({.start = start, .end = ticks(), .arena = Seat::here().stay->watch->id});
+        trace::record(
+            {.start = start, .end = ticks(), .arena = ThreadContext::here().slot->observer->id});
 }
 
 void Group::run(Arena& arena, Call call, bool enqueued, bool awaited) {
@@ -52,7 +53,8 @@ void Group::run(Arena& arena, Call call, bool enqueued, bool awaited) {
             task.reset();
         };
         // An isolated wait never looks at the arena's queue.
-        bool isolated = Seat::here().is_in(arena.watch()) && Seat::here().region() != no_region;
+        bool isolated = ThreadContext::here().is_in(arena.observer()) &&
+                        ThreadContext::here().isolation() != no_isolation;
         if (enqueued && !(isolated && awaited))
             enqueue(*this, arena, std::move(body));
         else

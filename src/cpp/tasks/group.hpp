@@ -1,7 +1,7 @@
-// Python tasks that are waited for together.
+// Python calls that are waited for together: the core of TaskGroup, parallel_for and enqueue.
 #pragma once
 
-#include "scheduler/task.hpp"
+#include "tasks/task.hpp"
 
 #include <oneapi/tbb/blocked_range.h>
 

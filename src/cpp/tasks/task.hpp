@@ -1,7 +1,7 @@
-// Hands oneTBB a task that counts towards some Work.
+// The three ways of handing oneTBB a task that counts towards some Work: spawn, requeue, enqueue.
 #pragma once
 
-#include "scheduler/work.hpp"
+#include "wait/work.hpp"
 
 namespace pytbbobs {
 
@@ -15,80 +15,56 @@ inline bool attach(LazyAttach& python) {
     return static_cast<bool>(*python);
 }
 
-namespace detail {
-
-namespace d1 = tbb::detail::d1;
-
-template <class Body> class WorkTask final : public d1::task {
-  public:
-    WorkTask(d1::small_object_allocator& allocator, Work& work, Region region, Body body)
-        : allocator_(allocator), work_(work), region_(region), body_(std::move(body)) {}
-
-    d1::task* execute(d1::execution_data& data) override {
-        Work& work = work_;
-        LazyAttach python;
-        if (!stopped()) {
-            Frame frame(Frame::Kind::task, region_, &work);
-            ++frame.seat.tasks_run;
-            Watch::catch_up(frame.seat);
-            shielded([&] { body_(python); });
-        }
-        if (!forked()) {
-            allocator_.delete_object(this, data);
-            work.release();
-        }
-        return nullptr;
-    }
-    d1::task* cancel(d1::execution_data& data) override { return execute(data); }
-
-  private:
-    d1::small_object_allocator allocator_;
-    Work& work_;
-    const Region region_;
-    Body body_;
-};
-
-template <class Body> d1::task& make_task(Work& work, Arena& arena, Region region, Body body) {
+// Counts a new task, and gives the function that runs it.
+template <class Body> auto make_task(Work& work, Arena& arena, IsolationTag isolation, Body body) {
     set_threads_started(true);
     work.hold();
-    arena.stir();
-    d1::small_object_allocator allocator;
-    return *allocator.new_object<WorkTask<Body>>(allocator, work, region, std::move(body));
+    arena.advertise_new_work();
+    return [owner = &work, isolation, body = std::move(body)](auto destroy) mutable {
+        Work& work = *owner;
+        LazyAttach python;
+        if (!stopped()) {
+            Frame frame(Frame::Kind::task, isolation, &work);
+            ++frame.thread.tasks_run;
+            ArenaObserver::sync_observers(frame.thread);
+            stop_unwinding([&] { body(python); });
+        }
+        if (!forked()) {
+            destroy();
+            work.release();
+        }
+    };
 }
-
-} // namespace detail
 
 // Into this thread's own pool if it is in the arena, else into the arena's queue.
 template <class Body> void spawn(Work& work, Arena& arena, Body body) {
-    Seat& seat = Seat::here();
-    bool inside = seat.is_in(arena.watch());
-    Region region = inside ? seat.region() : no_region;
-    submit(detail::make_task(work, arena, region, std::move(body)), arena.native(), task_context(),
-           false);
+    ThreadContext& thread = ThreadContext::here();
+    bool inside = thread.is_in(arena.observer());
+    IsolationTag isolation = inside ? thread.isolation() : no_isolation;
+    tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, std::move(body)));
     if (!inside || arena.concurrency == 1)
         return;
     // oneTBB lets a spawn miss a worker that is just falling asleep, trusting the spawner to get
     // to the task. A spawner that blocks never does, so announce it again after a fence.
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    submit(detail::make_task(work, arena, region, [](LazyAttach&) {}), arena.native(),
-           task_context(), false);
+    tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, [](LazyAttach&) {}));
 }
 
 // Behind the arena's other work, without the extra thread that enqueue() would bring in.
 template <class Body> void requeue(Work& work, Arena& arena, Body body) {
-    if (Seat::here().region() != no_region)
+    if (ThreadContext::here().isolation() != no_isolation)
         return spawn(work, arena, std::move(body)); // an isolated wait never looks at the queue
-    auto& task = detail::make_task(work, arena, no_region, std::move(body));
+    auto task = make_task(work, arena, no_isolation, std::move(body));
     if (arena.has_workers())
-        return tbb::detail::r1::enqueue(task, task_context(), &arena.native());
+        return tbb_private::enqueue_task(arena.native(), std::move(task));
     // Only a thread outside the arena submits to its queue.
-    tbb::task_arena(1).execute([&] { submit(task, arena.native(), task_context(), false); });
+    tbb::task_arena(1).execute([&] { tbb_private::submit_task(arena.native(), std::move(task)); });
 }
 
 // Behind the arena's other work. oneTBB lends a thread for it if the arena has no worker.
 template <class Body> void enqueue(Work& work, Arena& arena, Body body) {
-    tbb::detail::r1::enqueue(detail::make_task(work, arena, no_region, std::move(body)),
-                             task_context(), &arena.native());
+    tbb_private::enqueue_task(arena.native(),
+                              make_task(work, arena, no_isolation, std::move(body)));
 }
 
 } // namespace pytbbobs

@@ -1,22 +1,38 @@
-#include "flow/native_graph.hpp"
+#include "tbb_private/flow_graph.hpp"
 
-namespace pytbbobs {
+#include "tbb_private/task.hpp"
+
+namespace pytbbobs::tbb_private {
 struct GraphAccess;
 }
 
 // Every receiver<T> is a friend of graph.
-template <> class tbb::detail::d2::receiver<pytbbobs::GraphAccess> {
+template <> class tbb::detail::d2::receiver<pytbbobs::tbb_private::GraphAccess> {
   public:
     static auto& arena(graph& g) { return g.my_task_arena; }
     static auto& counter(graph& g) { return g.my_wait_context_vertex; }
     static auto& priorities(graph& g) { return g.my_priority_queue; }
+
+    static_assert(std::is_same_v<decltype(graph::my_task_arena), task_arena*>);
+    static_assert(std::is_same_v<decltype(graph::my_wait_context_vertex), d1::wait_context_vertex>);
+
+    // ~graph is never run, so a member that is not listed here might leak or dangle.
+    struct KnownMembers : graph_proxy {
+        d1::wait_context_vertex counter;
+        task_group_context* context;
+        bool flags[4];
+        graph_node *first_node, *last_node;
+        spin_mutex nodes_mutex;
+        task_arena* arena;
+        decltype(graph::my_priority_queue) priorities;
+    };
+    static_assert(sizeof(graph) == sizeof(KnownMembers), "tbb::flow::graph has other members");
 };
 
-namespace pytbbobs {
+namespace pytbbobs::tbb_private {
 namespace {
 
 using Access = tbb::flow::receiver<GraphAccess>;
-using Vertex = tbb::detail::d1::wait_context_vertex;
 
 // The counter lies at a fixed distance from the start of its graph.
 std::atomic<std::ptrdiff_t> counter_offset{0};
@@ -24,26 +40,26 @@ std::atomic<std::ptrdiff_t> counter_offset{0};
 } // namespace
 
 // Takes the place of the graph's own counter, which libtbb reaches only by virtual calls.
-class TaskCounter final : public Vertex {
-    NativeGraph& owner() {
+class FlowGraph::TaskCounter final : public d1::wait_context_vertex {
+    TaskListener& listener() {
         auto* graph =
             reinterpret_cast<char*>(this) - counter_offset.load(std::memory_order_relaxed);
-        return *reinterpret_cast<NativeGraph*>(graph);
+        return *reinterpret_cast<FlowGraph*>(graph)->listener_;
     }
     void reserve(std::uint32_t count) override {
-        set_threads_started(true);
-        owner().arena_->stir();
         while (count--)
-            owner().work_->hold();
+            listener().on_task_created();
     }
     void release(std::uint32_t count) override {
-        for (Work& counted = *owner().work_; count--;)
-            counted.release();
+        for (TaskListener& told = listener(); count--;)
+            told.on_task_finished();
     }
 };
-static_assert(sizeof(TaskCounter) == sizeof(Vertex));
 
-NativeGraph::NativeGraph(Work& work, Arena& arena) : graph_(task_context()), work_(&work) {
+FlowGraph::FlowGraph(TaskListener& listener, tbb::task_arena& arena)
+    : graph_(task_context()), listener_(&listener) {
+    static_assert(sizeof(TaskCounter) == sizeof(d1::wait_context_vertex));
+    static_assert(alignof(TaskCounter) == alignof(d1::wait_context_vertex));
     delete Access::arena(graph_);
     move_to(arena);
     void* counter = &Access::counter(graph_);
@@ -52,11 +68,8 @@ NativeGraph::NativeGraph(Work& work, Arena& arena) : graph_(task_context()), wor
 }
 
 // ~graph would enter the arena to wait. Nothing is left to wait for, or to free but this.
-NativeGraph::~NativeGraph() { std::destroy_at(&Access::priorities(graph_)); }
+FlowGraph::~FlowGraph() { std::destroy_at(&Access::priorities(graph_)); }
 
-void NativeGraph::move_to(Arena& arena) {
-    arena_ = &arena;
-    Access::arena(graph_) = &arena.native();
-}
+void FlowGraph::move_to(tbb::task_arena& arena) { Access::arena(graph_) = &arena; }
 
-} // namespace pytbbobs
+} // namespace pytbbobs::tbb_private

@@ -1,31 +1,40 @@
-// The tbb::flow::graph under oneTBB's nodes. All use of oneTBB's private graph members is here.
+// The tbb::flow::graph under oneTBB's own nodes.
+//
+// The public one enters its arena to be built, reset and destroyed, takes one of that arena's 4095
+// references, and tells only a blocked thread that it has gone idle. This one borrows the arena,
+// and reports its tasks to a listener.
 #pragma once
-
-#include "scheduler/work.hpp"
 
 #include <oneapi/tbb/flow_graph.h>
 
-namespace pytbbobs {
+namespace pytbbobs::tbb_private {
 
-// oneTBB's graph enters its arena to be built, reset and destroyed, takes one of an arena's 4095
-// references, and tells only a blocked thread that it has gone idle. This one borrows the arena,
-// and counts its tasks as part of a Work.
-class NativeGraph {
+class FlowGraph {
   public:
-    NativeGraph(Work& work, Arena& arena);
-    ~NativeGraph();
-    NativeGraph(const NativeGraph&) = delete;
+    class TaskListener {
+      public:
+        virtual void on_task_created() noexcept = 0;
+        // May destroy the graph.
+        virtual void on_task_finished() noexcept = 0;
 
-    void move_to(Arena& arena);
+      protected:
+        ~TaskListener() = default;
+    };
+
+    FlowGraph(TaskListener& listener, tbb::task_arena& arena);
+    ~FlowGraph();
+    FlowGraph(const FlowGraph&) = delete;
+
+    // Only while the graph has no task.
+    void move_to(tbb::task_arena& arena);
     operator tbb::flow::graph&() { return graph_; }
 
   private:
-    friend class TaskCounter;
+    class TaskCounter;
     union {
         tbb::flow::graph graph_;
     };
-    Work* work_;
-    Arena* arena_;
+    TaskListener* listener_;
 };
 
-} // namespace pytbbobs
+} // namespace pytbbobs::tbb_private

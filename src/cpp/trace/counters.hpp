@@ -1,4 +1,4 @@
-// One node's statistics, readable while the graph runs.
+// One node's statistics. They are exact, and can be read while the graph runs.
 #pragma once
 
 #include <atomic>

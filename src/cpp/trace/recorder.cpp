@@ -1,6 +1,6 @@
 #include "trace/recorder.hpp"
 
-#include "runtime/door.hpp"
+#include "python/gil.hpp"
 
 #include <oneapi/tbb/task_arena.h>
 #include <sched.h>
@@ -33,7 +33,7 @@ struct Chunk {
 };
 
 std::atomic<Chunk*> chunks{nullptr};
-std::atomic<std::int64_t> room{0};
+std::atomic<std::int64_t> events_left{0};
 std::atomic<std::int64_t> missing{0};
 std::uint64_t last_session = 0;
 Ticks started_at = 0;
@@ -48,12 +48,13 @@ struct ChunkOwner {
 };
 thread_local ChunkOwner chunk_owner;
 
-// Chunks start small, so that many quiet threads do not use up the room.
+// Chunks start small, so that many quiet threads do not use up the capacity.
 Chunk* claim_chunk(std::uint64_t session) {
     bool continuing = own_chunk && own_chunk->session == session;
     std::int64_t wanted =
         continuing ? std::min<std::int64_t>(2 * std::ssize(own_chunk->events), 2048) : 8;
-    std::int64_t left = room.load(std::memory_order_relaxed) > 0 ? room.fetch_sub(wanted) : 0;
+    std::int64_t left =
+        events_left.load(std::memory_order_relaxed) > 0 ? events_left.fetch_sub(wanted) : 0;
     if (left <= 0)
         return nullptr;
     auto* chunk = new Chunk(session, std::min(wanted, left));
@@ -100,7 +101,7 @@ std::uint32_t new_id() noexcept {
 }
 
 void start(std::int64_t capacity) {
-    room = capacity;
+    events_left = capacity;
     missing = 0;
     started_at = ticks();
 #ifndef Py_GIL_DISABLED

@@ -1,7 +1,7 @@
 // The event recorder. Each thread fills a chunk of its own, with no GIL and no shared lock.
 #pragma once
 
-#include "runtime/clock.hpp"
+#include "platform/clock.hpp"
 
 #include <atomic>
 #include <cstdint>

@@ -1,63 +1,63 @@
-#include "scheduler/work.hpp"
+#include "wait/work.hpp"
 
 #include <algorithm>
 
 namespace pytbbobs {
 
-void Work::note_origin(const Arena& arena, bool was_idle) noexcept {
-    Seat& seat = Seat::here();
-    Region region = seat.is_in(arena.watch()) ? seat.region() : no_region;
-    if (origin_.load() != region)
-        origin_ = was_idle ? region : no_region;
+void Work::note_isolation(const Arena& arena, bool was_idle) noexcept {
+    ThreadContext& thread = ThreadContext::here();
+    IsolationTag isolation = thread.is_in(arena.observer()) ? thread.isolation() : no_isolation;
+    if (isolation_.load() != isolation)
+        isolation_ = was_idle ? isolation : no_isolation;
 }
 
 void Work::become_busy() noexcept {
-    ++pins_;
+    ++owner_references_;
     Py_INCREF(owner_);
-    if (attendance_ != Attend::never)
-        attend_all();
+    if (use_helpers_ != UseHelpers::never)
+        request_helpers_everywhere();
 }
 
-void Work::attend_while_busy(Attend when) {
+void Work::use_helpers_while_busy(UseHelpers when) {
     if (stopped())
         return;
-    attendance_ = when;
-    attend_all();
+    use_helpers_ = when;
+    request_helpers_everywhere();
 }
 
-void Work::attend_all() {
-    std::vector<std::unique_ptr<Attendance>> replaced;
+void Work::request_helpers_everywhere() {
+    std::vector<std::unique_ptr<HelperRequest>> replaced;
     std::lock_guard lock(mutex_);
-    replaced.swap(attended_);
-    if (attendance_ != Attend::never && pending_.load() > 0)
+    replaced.swap(helper_requests_);
+    if (use_helpers_ != UseHelpers::never && pending_.load() > 0)
         for (const auto& arena : arenas_)
-            attend(arena);
+            request_helpers(arena);
 }
 
-void Work::attend(const std::shared_ptr<Arena>& arena) {
+void Work::request_helpers(const std::shared_ptr<Arena>& arena) {
     bool reserved_only = arena->concurrency == arena->reserved_slots;
-    if (attendance_ == Attend::always || reserved_only || thread_limit() == 1)
-        attended_.push_back(
-            std::make_unique<Attendance>(arena, std::max(1, arena->reserved_slots), nullptr));
+    if (use_helpers_ == UseHelpers::always || reserved_only || thread_limit() == 1)
+        helper_requests_.push_back(
+            std::make_unique<HelperRequest>(arena, std::max(1, arena->reserved_slots), nullptr));
 }
 
-void Work::settle() noexcept {
+void Work::become_idle() noexcept {
     Attached python;
     if (!python)
         return;
     Ref owner = Ref::steal(owner_);
     before_idle();
-    if (attendance_ != Attend::never || !keeps_arenas()) {
-        std::vector<std::unique_ptr<Attendance>> attended;
+    if (use_helpers_ != UseHelpers::never || !keeps_arenas()) {
+        std::vector<std::unique_ptr<HelperRequest>> requests;
         std::vector<std::shared_ptr<Arena>> used;
         std::lock_guard lock(mutex_);
         if (pending_.load() == 0) {
-            attended.swap(attended_);
+            requests.swap(helper_requests_);
             if (!keeps_arenas())
                 used.swap(arenas_);
         }
     }
-    --pins_;
+    --owner_references_;
     announce_if_idle();
 }
 
@@ -90,8 +90,8 @@ void Work::use_arena(const std::shared_ptr<Arena>& arena) {
             return;
         arenas_.push_back(arena);
         ++arenas_version_;
-        if (attendance_ != Attend::never && pending_.load() > 0)
-            attend(arena);
+        if (use_helpers_ != UseHelpers::never && pending_.load() > 0)
+            request_helpers(arena);
     }
     waiters_.wake();
 }

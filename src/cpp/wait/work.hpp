@@ -1,8 +1,9 @@
-// What graphs and task groups share: a count of unfinished tasks, cancellation, and waiting.
+// What graphs and task groups share: a count of unfinished tasks, and cancellation.
+// Anything that derives from Work can be waited for by a thread that runs tasks meanwhile.
 #pragma once
 
-#include "runtime/interrupt.hpp"
-#include "scheduler/arena.hpp"
+#include "arena/arena.hpp"
+#include "python/interrupt.hpp"
 
 namespace pytbbobs {
 
@@ -25,10 +26,10 @@ class Work {
     }
     void release() noexcept {
         if (pending_.fetch_sub(1) == 1)
-            settle();
+            become_idle();
     }
 
-    bool busy() const { return pending_.load() > 0 || pins_.load() > 0; }
+    bool busy() const { return pending_.load() > 0 || owner_references_.load() > 0; }
     bool idle() const {
         // A reservation can turn into a task and a task into a reservation, so both have to be
         // absent at one moment.
@@ -42,26 +43,26 @@ class Work {
     bool cancelled() const { return cancelled_.load(std::memory_order_acquire) || stopped(); }
 
     // The isolated region in which all the current work was started, if there is just one.
-    Region origin() const { return origin_.load(); }
+    IsolationTag isolation() const { return isolation_.load(); }
 
     // False at the timeout. An untimed wait runs tasks, in `preferred` if the work is there.
     bool wait(std::optional<double> timeout, const Arena* preferred = nullptr,
               bool ignore_reservations = false);
 
-    // Has stand-ins run the work whenever there is any, from now on.
-    enum class Attend { never, if_workerless, always };
-    void attend_while_busy(Attend when);
+    // Has helper threads run the work whenever there is any, from now on.
+    enum class UseHelpers { never, if_workerless, always };
+    void use_helpers_while_busy(UseHelpers when);
 
   protected:
     // For a caller that is about to start work in `arena`.
-    void note_origin(const Arena& arena, bool was_idle) noexcept;
+    void note_isolation(const Arena& arena, bool was_idle) noexcept;
     void use_arena(const std::shared_ptr<Arena>& arena);
     std::vector<std::shared_ptr<Arena>> arenas();
     std::vector<std::shared_ptr<Arena>> take_arenas();
     void uncancel() { cancelled_ = interrupted_ = false; }
     bool held_only_by_caller() const { return pending_.load() == 1; }
     // True only while no thread can touch the work's objects without attaching first.
-    bool unpinned() const { return pins_.load() == 0; }
+    bool is_unreferenced_by_tasks() const { return owner_references_.load() == 0; }
 
     // These three are called attached.
     virtual void on_cancel() noexcept {}
@@ -71,27 +72,27 @@ class Work {
     virtual bool keeps_arenas() const { return true; }
 
   private:
-    friend class Wait;
+    friend class WorkWait;
     void become_busy() noexcept;
-    void settle() noexcept;
-    void attend(const std::shared_ptr<Arena>& arena);
-    void attend_all();
+    void become_idle() noexcept;
+    void request_helpers(const std::shared_ptr<Arena>& arena);
+    void request_helpers_everywhere();
     void announce_if_idle() noexcept;
 
     PyObject* owner_ = nullptr;
     std::atomic<long> pending_{0};
-    std::atomic<int> pins_{0};
+    std::atomic<int> owner_references_{0}; // one for each busy period that has not been wound up
     std::atomic<unsigned> reservation_changes_{0}; // odd while reserved
     std::atomic<bool> cancelled_{false};
     std::atomic<bool> interrupted_{false};
-    std::atomic<Region> origin_{no_region};
+    std::atomic<IsolationTag> isolation_{no_isolation};
     WaitList waiters_;
 
-    std::mutex mutex_;
+    std::mutex mutex_; // guards arenas_ and helper_requests_
     std::vector<std::shared_ptr<Arena>> arenas_;
     std::atomic<int> arenas_version_{0};
-    std::atomic<Attend> attendance_{Attend::never};
-    std::vector<std::unique_ptr<Attendance>> attended_;
+    std::atomic<UseHelpers> use_helpers_{UseHelpers::never};
+    std::vector<std::unique_ptr<HelperRequest>> helper_requests_;
 };
 
 } // namespace pytbbobs

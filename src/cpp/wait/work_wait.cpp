@@ -1,16 +1,17 @@
-// Waiting for work: with progress in any arena, and an answer to signals and to exit.
-#include "scheduler/work.hpp"
+// Work::wait. An untimed wait runs tasks in one of the work's arenas, and has helper threads run
+// them in the others. A timed one leaves all to helper threads. Both answer signals and exit.
+#include "wait/work.hpp"
 
 #include <algorithm>
 
 namespace pytbbobs {
 
-class Wait {
+class WorkWait {
   public:
-    Wait(Work& work, std::optional<double> timeout, const Arena* preferred, bool tasks_only)
+    WorkWait(Work& work, std::optional<double> timeout, const Arena* preferred, bool tasks_only)
         : work_(work), deadline_(deadline_from(timeout)), preferred_(preferred),
-          tasks_only_(tasks_only), waiter_(seat_.region() != no_region),
-          entry_(work.waiters_, waiter_) {}
+          tasks_only_(tasks_only), parker_(thread_.isolation() != no_isolation),
+          entry_(work.waiters_, parker_) {}
 
     bool run() {
         while (!take_interrupts() && !done() && !stopped() && !passed(deadline_))
@@ -38,7 +39,7 @@ class Wait {
         work_.interrupted_ = true;
         work_.cancel();
         if (!stopped())
-            Waiter::wake_all();
+            Parker::wake_all();
         return false;
     }
 
@@ -64,20 +65,20 @@ class Wait {
     void wait_once() {
         version_ = work_.arenas_version_;
         auto arenas = work_.arenas();
-        Arena* home = deadline_ ? nullptr : choose_home(arenas);
-        std::vector<std::unique_ptr<Attendance>> attended;
+        Arena* chosen = deadline_ ? nullptr : choose_arena(arenas);
+        std::vector<std::unique_ptr<HelperRequest>> requests;
         for (const auto& arena : arenas)
-            if (arena.get() != home)
-                attended.push_back(Attendance::for_caller(arena));
-        if (home)
-            return run_tasks_in(*home);
+            if (arena.get() != chosen)
+                requests.push_back(HelperRequest::for_caller(arena));
+        if (chosen)
+            return run_tasks_in(*chosen);
         Detached detached;
-        block_until_needed([this] { waiter_.sleep(deadline_); });
+        block_until_needed([this] { parker_.sleep(deadline_); });
     }
 
-    Arena* choose_home(const std::vector<std::shared_ptr<Arena>>& arenas) const {
+    Arena* choose_arena(const std::vector<std::shared_ptr<Arena>>& arenas) const {
         auto rank = [this](const std::shared_ptr<Arena>& arena) {
-            return 2 * seat_.is_in(arena->watch()) + (arena.get() == preferred_);
+            return 2 * thread_.is_in(arena->observer()) + (arena.get() == preferred_);
         };
         auto best = std::ranges::max_element(arenas, {}, rank);
         return best == arenas.end() ? nullptr : best->get();
@@ -85,22 +86,23 @@ class Wait {
 
     void run_tasks_in(Arena& arena) {
         arena.require_outside_hooks();
-        Arena::Admission admission(arena);
-        Region region = seat_.is_in(arena.watch()) ? seat_.region() : no_region;
+        Arena::ReentryCheck reentry(arena);
+        IsolationTag isolation =
+            thread_.is_in(arena.observer()) ? thread_.isolation() : no_isolation;
         {
             Detached detached;
-            std::optional<WaitList::Entry> for_slot(std::in_place, arena.watch().vacancies,
-                                                    waiter_);
+            std::optional<WaitList::Entry> for_slot(std::in_place, arena.observer().slot_waiters,
+                                                    parker_);
             block_until_needed([&] {
-                bool seated = arena.sit(region, [&] {
-                    admission.arrived();
+                bool entered = arena.try_execute(isolation, [&] {
+                    reentry.entered();
                     for_slot.reset();
-                    run_tasks_seated(arena, region);
+                    run_tasks_inside(arena, isolation);
                 });
-                if (!seated && arena.watch().threads_inside() >= arena.slots)
-                    waiter_.sleep(std::nullopt);
+                if (!entered && arena.observer().threads_inside() >= arena.slots)
+                    parker_.sleep(std::nullopt);
             });
-            Watch::catch_up(seat_);
+            ArenaObserver::sync_observers(thread_);
         }
         if (stalled_for_good_ && !done() && !interrupt_pending())
             raise(PyExc_RuntimeError,
@@ -109,56 +111,58 @@ class Wait {
                   "outside");
     }
 
-    void run_tasks_seated(Arena& arena, Region region) {
-        Frame frame(Frame::Kind::wait, region);
+    void run_tasks_inside(Arena& arena, IsolationTag isolation) {
+        Frame frame(Frame::Kind::wait, isolation);
         bool stalled = false;
         block_until_needed([&] {
-            bool quiet = run_tasks_for_a_tick();
-            if (region == no_region) {
-                if (quiet)
-                    rest_while_quiet(arena);
-                return;
-            }
-            bool is_stalled = quiet && work_.busy() && work_.origin() != region;
-            arena.stalled_waiters += is_stalled - std::exchange(stalled, is_stalled);
-            int could_come = arena.has_workers() ? std::min(arena.concurrency, thread_limit()) : 1;
-            int threads = std::max(could_come, arena.watch().threads_inside());
-            stalled_for_good_ = stalled && arena.stalled_waiters >= threads;
+            bool quiet = run_tasks_until_woken();
+            if (isolation != no_isolation)
+                note_stall(arena, stalled, quiet && work_.busy() && work_.isolation() != isolation);
+            else if (quiet)
+                sleep_while_no_tasks(arena);
         });
         arena.stalled_waiters -= stalled;
     }
 
-    // True if some time went by with nothing to run.
-    bool run_tasks_for_a_tick() {
-        std::uint64_t tasks_before = seat_.tasks_run;
-        Ticks start = ticks();
-        waiter_.run_tasks();
-        return seat_.tasks_run == tasks_before && ticks() - start > 20'000 * microsecond;
+    // Isolation may keep every thread that the arena can get from running the work.
+    void note_stall(Arena& arena, bool& stalled, bool is_stalled) {
+        arena.stalled_waiters += is_stalled - std::exchange(stalled, is_stalled);
+        int could_come = arena.has_workers() ? std::min(arena.concurrency, thread_limit()) : 1;
+        int threads = std::max(could_come, arena.observer().threads_inside());
+        stalled_for_good_ = stalled && arena.stalled_waiters >= threads;
     }
 
-    // oneTBB spins for a millisecond whenever its wait is entered, which at ten ticks a second
-    // adds up. The first turn here still picks up any task from before the entry was listed.
-    void rest_while_quiet(Arena& arena) {
-        WaitList::Entry entry(arena.resting, waiter_);
-        unsigned stirs = arena.stirs;
-        // Other libraries' tasks do not stir the arena, so look again now and then.
+    // True if some time went by with nothing to run.
+    bool run_tasks_until_woken() {
+        std::uint64_t tasks_before = thread_.tasks_run;
+        Ticks start = ticks();
+        parker_.run_tasks();
+        return thread_.tasks_run == tasks_before && ticks() - start > 20'000 * microsecond;
+    }
+
+    // oneTBB spins for a millisecond whenever its wait is entered, which at ten wake-ups a second
+    // adds up. The first round here still picks up any task from before the entry was listed.
+    void sleep_while_no_tasks(Arena& arena) {
+        WaitList::Entry entry(arena.sleeping_waiters, parker_);
+        unsigned advertisements = arena.advertisements;
+        // Other libraries' tasks are not advertised, so look again now and then.
         Deadline until = after(2);
-        for (bool quiet = false;
-             poll_signals(), !should_return() && stirs == arena.stirs && !passed(until);) {
+        for (bool quiet = false; poll_signals(),
+                  !should_return() && advertisements == arena.advertisements && !passed(until);) {
             if (quiet)
-                waiter_.sleep(until);
-            else if (!(quiet = run_tasks_for_a_tick()))
+                parker_.sleep(until);
+            else if (!(quiet = run_tasks_until_woken()))
                 return;
         }
     }
 
     Work& work_;
-    Seat& seat_ = Seat::here();
-    Work* const enclosing_ = seat_.enclosing_work();
+    ThreadContext& thread_ = ThreadContext::here();
+    Work* const enclosing_ = thread_.enclosing_work();
     const Deadline deadline_;
     const Arena* const preferred_;
     const bool tasks_only_;
-    Waiter waiter_;
+    Parker parker_;
     WaitList::Entry entry_;
     int version_ = 0;
     bool finished_ = false;
@@ -168,14 +172,14 @@ class Wait {
 
 bool Work::wait(std::optional<double> timeout, const Arena* preferred, bool ignore_reservations) {
     require_running();
-    if (Seat::here().tasks_open(*this) > 0)
+    if (ThreadContext::here().tasks_open(*this) > 0)
         raise(PyExc_RuntimeError,
               "a graph or task group cannot be waited for from inside one of its own bodies or "
               "tasks, which would be waiting for itself: wait outside, or put the inner work in "
               "a graph or group of its own");
     if (idle() && !interrupt_pending())
         return true;
-    return Wait(*this, timeout, preferred, ignore_reservations).run();
+    return WorkWait(*this, timeout, preferred, ignore_reservations).run();
 }
 
 } // namespace pytbbobs

@@ -1,12 +1,12 @@
-#include "flow/body_node.hpp"
+#include "flow/dispatch/body_node.hpp"
 
-#include "flow/runner.hpp"
+#include "flow/dispatch/body_runner.hpp"
 
 namespace pytbbobs {
 
 BodyNode::BodyNode(Graph& graph, const BodySettings& settings, bool needs_python,
                    Output::Delivery delivery)
-    : Node(graph), lane(graph.lane(settings.arena)),
+    : Node(graph), ready_queue(graph.ready_queue(settings.arena)),
       limit(settings.concurrency ? settings.concurrency : SIZE_MAX), priority(settings.priority),
       rejects(settings.rejecting), needs_python(needs_python),
       variables(graph.keep(settings.variables)), output(*this, delivery),
@@ -35,20 +35,20 @@ BodyNode::Outcome BodyNode::deliver(Item& item) {
         Ref second = take_exception();
         graph.cancel();
         report(std::move(second), on_failure_);
-    } else if (outlet) {
-        item = passed_on.get() == Py_None ? Item::hole()
+    } else if (segment_output) {
+        item = passed_on.get() == Py_None ? Item::skipped()
                                           : Item(std::move(passed_on), Item::Kind::failure);
         item.position = position;
     }
 }
 
-Lane* QueueingNode::served_lane() const {
-    Graph::Driver* driver = Graph::Driver::of(graph);
-    return driver ? driver->served : nullptr;
+ReadyQueue* QueueingNode::served_queue() const {
+    Graph::Deferral* deferral = Graph::Deferral::of(graph);
+    return deferral ? deferral->served : nullptr;
 }
 
 bool QueueingNode::offer(const Message& message) {
-    QueueLock lock(graph, served_lane());
+    QueueLock lock(graph, served_queue());
     if (rejects && running + queue_.size() >= limit)
         return false;
     push(Item(message), lock);
@@ -62,13 +62,13 @@ void QueueingNode::push(Item&& item, QueueLock& lock) {
     lock.update(*this);
 }
 
-void BodyNode::offer_room() {
-    Graph::Driver driver(graph);
-    inputs[0]->announce_room();
+void BodyNode::reoffer_refused() {
+    Graph::Deferral deferral(graph);
+    inputs[0]->reoffer_refused();
 }
 
-void QueueingNode::discard(std::vector<Item>& trash) {
-    queue_.move_into(trash);
+void QueueingNode::discard(std::vector<Item>& discarded) {
+    queue_.move_into(discarded);
     counters.queued.set(0);
 }
 
@@ -83,7 +83,7 @@ void SourceNode::start(Ref iterator, std::optional<Counting> counting) {
     lock.update(*this);
 }
 
-BodyNode::Outcome SourceNode::read(Item& item, Runner& runner) {
+BodyNode::Outcome SourceNode::read(Item& item, BodyRunner& runner) {
     if (counting_) {
         if (counting_->left == 0)
             return Outcome::end;
@@ -118,9 +118,9 @@ void SourceNode::resume(QueueLock& lock) {
     lock.update(*this);
 }
 
-void SourceNode::reset(std::vector<Item>& trash) {
+void SourceNode::reset(std::vector<Item>& discarded) {
     if (iterator_)
-        trash.emplace_back(std::move(iterator_));
+        discarded.emplace_back(std::move(iterator_));
     state_ = State::unstarted;
 }
 

@@ -1,8 +1,9 @@
-// Nodes whose bodies are run by a lane's runners.
+// The bases of nodes that have a body. A subclass supplies run(); a BodyRunner decides when it is
+// called, and passes on the result.
 #pragma once
 
+#include "flow/dispatch/ring_buffer.hpp"
 #include "flow/graph.hpp"
-#include "flow/ring.hpp"
 
 namespace pytbbobs {
 
@@ -27,32 +28,34 @@ class BodyNode : public Node {
 
     // Replaces the item with the node's output, or clears it. The thread is attached if
     // `needs_python`.
-    virtual Outcome run(Item& item, Runner& runner) = 0;
+    virtual Outcome run(Item& item, BodyRunner& runner) = 0;
     // For an output that cannot go straight into one successor's queue.
     virtual Outcome deliver(Item& item);
     virtual bool is_sink() const { return !output.connected(); }
-    void offer_room();
+    void reoffer_refused();
 
     // These are called under the queue lock.
     virtual bool has_work() const = 0;
     virtual bool will_attach() const { return needs_python; }
     virtual Item take() = 0;
     virtual void finish(Outcome, Item& /*output*/, QueueLock&) {} // for sources
-    virtual void discard(std::vector<Item>& trash) = 0;
+    virtual void discard(std::vector<Item>& discarded) = 0;
     bool can_run() const { return running < limit && has_work(); }
 
     // Hands the pending Python exception to the failure handler, and replaces the item.
     void fail(Item& item);
 
-    Lane& lane;
+    ReadyQueue& ready_queue;
     const std::size_t limit;
     const int priority;
     const bool rejects;
     const bool needs_python;
     PyObject* const variables;
     Output output;
-    Direct* outlet = nullptr; // in a pipeline: where holes and failures go, past later stages
+    // In a pipeline: where skipped items and failures go, past later stages.
+    ItemReceiver* segment_output = nullptr;
 
+    // Under the queue lock.
     std::size_t running = 0;
     bool listed = false;
 
@@ -61,7 +64,7 @@ class BodyNode : public Node {
 };
 
 // Runs its body on each message that it is sent.
-class QueueingNode : public BodyNode, public Input, public Direct {
+class QueueingNode : public BodyNode, public Input, public ItemReceiver {
   public:
     QueueingNode(Graph& graph, const BodySettings& settings, bool needs_python)
         : BodyNode(graph, settings, needs_python), Input(static_cast<Node&>(*this)) {
@@ -69,7 +72,7 @@ class QueueingNode : public BodyNode, public Input, public Direct {
     }
 
     bool offer(const Message& message) override;
-    Direct* direct() override { return rejects ? nullptr : this; }
+    ItemReceiver* item_receiver() override { return rejects ? nullptr : this; }
     void push(Item&& item, QueueLock& lock) final;
 
     bool has_work() const final { return !queue_.empty(); }
@@ -78,13 +81,13 @@ class QueueingNode : public BodyNode, public Input, public Direct {
         return queue_.pop();
     }
 
-    void discard(std::vector<Item>& trash) final;
+    void discard(std::vector<Item>& discarded) final;
 
   protected:
-    Lane* served_lane() const;
+    ReadyQueue* served_queue() const;
 
   private:
-    Ring queue_;
+    RingBuffer queue_;
 };
 
 // Makes its own messages, one at a time.
@@ -111,12 +114,12 @@ class SourceNode : public BodyNode {
     // Ends a pause, even one that the running body is only about to report.
     void resume(QueueLock& lock);
 
-    void reset(std::vector<Item>& trash) override;
+    void reset(std::vector<Item>& discarded) override;
     int traverse(visitproc visit, void* arg) const override;
 
   protected:
     enum class State { unstarted, open, paused, ended };
-    Outcome read(Item& item, Runner& runner);
+    Outcome read(Item& item, BodyRunner& runner);
 
     State state_ = State::unstarted;
 
@@ -126,16 +129,16 @@ class SourceNode : public BodyNode {
     std::optional<Counting> counting_;
 };
 
-inline void QueueLock::offer_spare(Lane& lane) {
-    if (!std::exchange(lane.has_spare, true))
-        spares_[spare_count_++] = &lane;
+inline void QueueLock::request_runner(ReadyQueue& ready_queue) {
+    if (!std::exchange(ready_queue.has_pending_task, true))
+        requested_[request_count_++] = &ready_queue;
 }
 
 inline void QueueLock::update(BodyNode& node) {
     if (node.listed || !node.can_run())
         return;
     node.listed = true;
-    auto& ready = node.lane.ready;
+    auto& ready = node.ready_queue.ready;
     // The latest of equals runs first, so a message moves on while it is still in the cache.
     // Sources have the lowest priority, and take turns.
     auto place = ready.end();
@@ -145,8 +148,8 @@ inline void QueueLock::update(BodyNode& node) {
         ready.push_back(&node);
     else
         ready.insert(place, &node);
-    if (&node.lane != served_)
-        offer_spare(node.lane);
+    if (&node.ready_queue != served_)
+        request_runner(node.ready_queue);
 }
 
 } // namespace pytbbobs

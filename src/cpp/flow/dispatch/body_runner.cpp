@@ -1,4 +1,4 @@
-#include "flow/runner.hpp"
+#include "flow/dispatch/body_runner.hpp"
 
 #include <thread>
 
@@ -7,127 +7,125 @@ namespace {
 
 // Below this, handing a body to another thread costs more than running it.
 Ticks brief() { return microsecond; }
-// How much recent history decides whether a lane is brisk.
-Ticks memory() { return 100 * microsecond; }
+// How much recent history decides whether bodies are mostly brief.
+Ticks history() { return 100 * microsecond; }
 // After this long a runner lets the arena's other tasks, and other arenas, have its thread.
-Ticks turn() { return 10'000 * microsecond; }
-// The longest that a body which blocks in a brisk lane holds up the others.
-constexpr double doze_seconds = 0.001;
+Ticks time_slice() { return 10'000 * microsecond; }
+// The longest that a body which blocks among brief ones holds up the others.
+constexpr double monitor_seconds = 0.001;
 // A body that waits may pick up its graph's next runner, whose body waits too, and so on.
 constexpr int deepest_nesting = 8;
 
 } // namespace
 
-void Doorbell::ring() noexcept {
-    ++rings;
-    waiters.wake();
-    if (PyObject* function = callback.exchange(nullptr))
-        if (Attached python; python && !call(function))
-            report(take_exception(), function);
-}
-
 [[gnu::noinline]] void QueueLock::act() {
-    for (unsigned index = 0; index < spare_count_; ++index)
-        Runner::offer(graph_, *spares_[index]);
-    for (unsigned index = 0; index < bell_count_; ++index)
-        bells_[index]->ring();
+    for (unsigned index = 0; index < request_count_; ++index)
+        BodyRunner::offer(graph_, *requested_[index]);
+    for (unsigned index = 0; index < notifier_count_; ++index)
+        notifiers_[index]->notify();
 }
 
-auto Runner::task(Graph& graph, Lane& lane) {
-    return [&graph, &lane](LazyAttach& python) { Runner(graph, lane, python).start(); };
+auto BodyRunner::task(Graph& graph, ReadyQueue& ready_queue) {
+    return [&graph, &ready_queue](LazyAttach& python) {
+        BodyRunner(graph, ready_queue, python).start();
+    };
 }
 
-void Runner::offer(Graph& graph, Lane& lane) { spawn(graph, *lane.arena, task(graph, lane)); }
+void BodyRunner::offer(Graph& graph, ReadyQueue& ready_queue) {
+    spawn(graph, *ready_queue.arena, task(graph, ready_queue));
+}
 
-[[gnu::noinline]] bool Runner::attach_now() {
+[[gnu::noinline]] bool BodyRunner::attach_now() {
     bool attached = pytbbobs::attach(python_);
     body_start_ = ticks(); // waiting for the GIL is not the body's time
     return attached;
 }
 
-void Runner::start() {
-    bool declining = must_decline();
-    Region region = graph_.origin();
+void BodyRunner::start() {
+    bool requeuing = must_requeue();
+    IsolationTag isolation = graph_.isolation();
     // The task's own isolation is that of whichever of oneTBB's tasks spawned it.
-    lane_.arena->sit(region, [&] {
-        Frame frame(Frame::Kind::isolate, region);
-        if (declining)
-            requeue(graph_, *lane_.arena, task(graph_, lane_));
-        else if (is_wanted())
-            run_in(graph_.isolates_bodies ? new_region() : region);
+    queue_.arena->try_execute(isolation, [&] {
+        Frame frame(Frame::Kind::isolate, isolation);
+        if (requeuing)
+            requeue(graph_, *queue_.arena, task(graph_, queue_));
+        else if (should_start())
+            run_in(graph_.isolates_bodies ? new_isolation_tag() : isolation);
     });
 }
 
-void Runner::run_in(Region region) {
-    Frame frame(Frame::Kind::isolate, region);
-    isolated(region, [this] { run_bodies(); });
+void BodyRunner::run_in(IsolationTag isolation) {
+    Frame frame(Frame::Kind::isolate, isolation);
+    isolated(isolation, [this] { run_bodies(); });
 }
 
-bool Runner::must_decline() {
-    const Frame* below = seat_.frame->outer;
+bool BodyRunner::must_requeue() {
+    const Frame* below = thread_.frame->outer;
     if (!below || graph_.cancelled())
         return false;
-    bool foreign = below->kind == Frame::Kind::wait && below->region != no_region &&
-                   below->region != graph_.origin();
-    if (!foreign && seat_.tasks_open(graph_) <= deepest_nesting)
+    bool foreign = below->kind == Frame::Kind::wait && below->isolation != no_isolation &&
+                   below->isolation != graph_.isolation();
+    if (!foreign && thread_.tasks_open(graph_) <= deepest_nesting)
         return false;
-    --seat_.tasks_run;
+    --thread_.tasks_run;
     if (!foreign)
         std::this_thread::sleep_for(std::chrono::microseconds(200)); // it may come straight back
     return true;
 }
 
-// Whether this spare is to become a runner now.
-bool Runner::is_wanted() {
-    bool step_back, brisk, needs_python;
+// Whether this pending task is to run bodies now.
+bool BodyRunner::should_start() {
+    bool slice_expired, mostly_brief, needs_python;
     {
         QueueLock lock(graph_);
-        step_back = std::exchange(lane_.turn_is_over, false);
-        if (lane_.ready.empty())
-            return lane_.has_spare = false;
-        brisk = lane_.runners > 0 && lane_.briskness > 0 && ticks() - lane_.last_finish < memory();
-        needs_python = lane_.ready.back()->will_attach();
+        slice_expired = std::exchange(queue_.slice_expired, false);
+        if (queue_.ready.empty())
+            return queue_.has_pending_task = false;
+        mostly_brief = queue_.runners > 0 && queue_.brief_balance > 0 &&
+                       ticks() - queue_.last_finish < history();
+        needs_python = queue_.ready.back()->will_attach();
     }
-    if (step_back || (brisk && doze())) {
-        requeue(graph_, *lane_.arena, task(graph_, lane_));
+    if (slice_expired || (mostly_brief && monitor_runners())) {
+        requeue(graph_, *queue_.arena, task(graph_, queue_));
         return false;
     }
-    if (brisk) {
+    if (mostly_brief) {
         QueueLock lock(graph_);
-        if (lane_.ready.empty())
-            return lane_.has_spare = false;
+        if (queue_.ready.empty())
+            return queue_.has_pending_task = false;
     }
-    // Still the spare while it waits for the GIL, so that one thread queues for it, not all.
+    // Still counted as pending while it waits for the GIL, so that one thread queues for it, not
+    // all.
     return !needs_python || attach();
 }
 
 // Watches the runners for a moment. True if they are still getting through brief bodies.
-bool Runner::doze() {
-    Waiter waiter;
-    WaitList::Entry entry(lane_.runners_gone.waiters, waiter);
+bool BodyRunner::monitor_runners() {
+    Parker parker;
+    WaitList::Entry entry(queue_.runners_gone.waiters, parker);
     Ticks start = ticks(), brief_before;
     {
         QueueLock lock(graph_);
-        if (lane_.runners == 0)
+        if (queue_.runners == 0)
             return false;
-        lane_.runners_gone.armed = true;
-        brief_before = lane_.brief_total;
+        queue_.runners_gone.armed = true;
+        brief_before = queue_.brief_total;
     }
-    waiter.spin(20 * microsecond);
-    waiter.sleep(after(doze_seconds));
+    parker.spin(20 * microsecond);
+    parker.sleep(after(monitor_seconds));
     QueueLock lock(graph_);
-    lane_.runners_gone.armed = false;
-    return lane_.runners > 0 && 2 * (lane_.brief_total - brief_before) > ticks() - start;
+    queue_.runners_gone.armed = false;
+    return queue_.runners > 0 && 2 * (queue_.brief_total - brief_before) > ticks() - start;
 }
 
-inline BodyNode* Runner::take(Item& item, QueueLock& lock) {
-    auto& ready = lane_.ready;
+inline BodyNode* BodyRunner::take(Item& item, QueueLock& lock) {
+    auto& ready = queue_.ready;
     bool cancelled = graph_.cancelled();
     BodyNode* taken = nullptr;
     while (!taken && !ready.empty()) {
         BodyNode& node = *ready.back();
         if (cancelled) {
-            node.discard(trash_);
+            node.discard(discarded_);
         } else if (node.can_run()) {
             item = node.take();
             ++node.running;
@@ -141,96 +139,81 @@ inline BodyNode* Runner::take(Item& item, QueueLock& lock) {
     if (!taken)
         leave(lock);
     else if (!ready.empty())
-        lock.offer_spare(lane_);
+        lock.request_runner(queue_);
     return taken;
 }
 
-void Runner::leave(QueueLock& lock) {
-    lane_.last_finish = 0;
-    if (--lane_.runners == 0)
-        lock.ring(lane_.runners_gone);
-    if (!lane_.ready.empty())
-        lock.offer_spare(lane_);
+void BodyRunner::leave(QueueLock& lock) {
+    queue_.last_finish = 0;
+    if (--queue_.runners == 0)
+        lock.notify(queue_.runners_gone);
+    if (!queue_.ready.empty())
+        lock.request_runner(queue_);
 }
 
-inline void Runner::account(BodyNode& node, Ticks end, bool counted) {
+inline void BodyRunner::account(BodyNode& node, Ticks end, bool counted) {
     Ticks spent = end - body_start_;
     node.counters.calls.add_locked(counted);
     node.counters.busy_ticks.add_locked(spent);
     if (spent < brief()) {
-        lane_.brief_total += spent;
-        lane_.briskness = std::min(lane_.briskness + spent, memory());
+        queue_.brief_total += spent;
+        queue_.brief_balance = std::min(queue_.brief_balance + spent, history());
     } else {
-        lane_.briskness = std::max(lane_.briskness - spent, -memory());
+        queue_.brief_balance = std::max(queue_.brief_balance - spent, -history());
         interleavings_ = 0;
     }
-    interleavings_ += std::exchange(lane_.last_finisher, this) != this;
-    lane_.last_finish = body_start_ = end;
-    brisk_ = lane_.briskness > 0;
+    interleavings_ += std::exchange(queue_.last_finisher, this) != this;
+    queue_.last_finish = body_start_ = end;
+    mostly_brief_ = queue_.brief_balance > 0;
 }
 
-inline bool Runner::should_yield(Ticks now) {
-    if (now > turn_ends_)
-        return lane_.turn_is_over = true;
+inline bool BodyRunner::should_yield(Ticks now) {
+    if (now > slice_ends_)
+        return queue_.slice_expired = true;
     // Threads that take turns at brief bodies only fight over the queues.
-    bool crowded = interleavings_ > 32 && lane_.runners > 1 && lane_.briskness == memory();
-    return crowded || (waiter_ && waiter_->woken());
+    bool contended = interleavings_ > 32 && queue_.runners > 1 && queue_.brief_balance == history();
+    return contended || (parker_ && parker_->woken());
 }
 
-[[gnu::noinline]] void Runner::tidy() {
+[[gnu::noinline]] void BodyRunner::free_garbage() {
     if (!attach()) {
-        for (Item& item : trash_)
+        for (Item& item : discarded_)
             item.leak();
         return;
     }
-    trash_.clear();
-    graph_.store.sweep();
+    discarded_.clear();
+    graph_.store.free_released();
     body_start_ = ticks();
 }
 
 // Whether the node would be the next one taken anyway, if the item were queued for it.
-inline bool Runner::can_go_straight_to(const QueueingNode* next) const {
-    return next && &next->lane == &lane_ && !next->has_work() && next->running < next->limit &&
-           (lane_.ready.empty() || lane_.ready.back()->priority <= next->priority) &&
+inline bool BodyRunner::can_go_straight_to(const QueueingNode* next) const {
+    return next && &next->ready_queue == &queue_ && !next->has_work() &&
+           next->running < next->limit &&
+           (queue_.ready.empty() || queue_.ready.back()->priority <= next->priority) &&
            !graph_.cancelled();
 }
 
-// Runs the body and passes its output on. Returns the next node to run, with its input in `item`.
-inline BodyNode* Runner::run_one(BodyNode& node, Item& item) {
-    std::int64_t waiting = node.counters.queued.get();
-    bool had_input = static_cast<bool>(item);
-    auto outcome = !node.needs_python || attach() ? node.run(item, *this) : BodyNode::Outcome::end;
-    if (stopped()) {
-        item.leak();
-        return nullptr;
-    }
-    Ticks end = ticks();
-    bool counted = had_input || item;
-    if (trace::active() && counted)
-        trace::record({body_start_, end, trace::Kind::call, node.id, lane_.arena->watch().id,
-                       static_cast<std::int32_t>(waiting)});
-
-    bool skips_stages = item.kind() == Item::Kind::hole || item.kind() == Item::Kind::failure;
-    Direct* successor = skips_stages ? node.outlet : node.output.direct();
+// Returns the one queue that the output goes into, or else sends it along the node's edges now.
+inline ItemReceiver* BodyRunner::route(BodyNode& node, Item& item, BodyNode::Outcome& outcome) {
+    bool skips_stages = item.kind() == Item::Kind::skipped || item.kind() == Item::Kind::failure;
+    ItemReceiver* successor = skips_stages ? node.segment_output : node.output.item_receiver();
     if (item && !successor) {
         if (item.kind() == Item::Kind::shared || !node.is_sink()) {
-            Graph::Driver driver(graph_, &lane_);
+            Graph::Deferral deferral(graph_, &queue_);
             outcome = node.deliver(item);
         }
         item.clear();
     }
+    return successor;
+}
 
-    QueueLock lock(graph_, &lane_);
-    account(node, end, counted);
-    --node.running;
-    if (!had_input)
-        node.finish(outcome, item, lock);
-    lock.update(node);
-    bool yielding = should_yield(end);
+inline BodyNode* BodyRunner::choose_next(Item& item, ItemReceiver* successor, bool yielding,
+                                         QueueLock& lock) {
     if (item && !yielding && can_go_straight_to(successor->queueing_node)) {
         ++successor->queueing_node->running;
-        if (!lane_.ready.empty())
-            lock.offer_spare(lane_);
+        if (!queue_.ready.empty())
+            lock.request_runner(queue_);
         return successor->queueing_node;
     }
     if (item)
@@ -241,33 +224,58 @@ inline BodyNode* Runner::run_one(BodyNode& node, Item& item) {
     return nullptr;
 }
 
+// Runs the body and passes its output on. Returns the next node to run, with its input in `item`.
+inline BodyNode* BodyRunner::run_one(BodyNode& node, Item& item) {
+    std::int64_t waiting = node.counters.queued.get();
+    bool had_input = static_cast<bool>(item);
+    auto outcome = !node.needs_python || attach() ? node.run(item, *this) : BodyNode::Outcome::end;
+    if (stopped()) {
+        item.leak();
+        return nullptr;
+    }
+    Ticks end = ticks();
+    bool counted = had_input || item;
+    if (trace::active() && counted)
+        trace::record({body_start_, end, trace::Kind::call, node.id, queue_.arena->observer().id,
+                       static_cast<std::int32_t>(waiting)});
+    ItemReceiver* successor = route(node, item, outcome);
+
+    QueueLock lock(graph_, &queue_);
+    account(node, end, counted);
+    --node.running;
+    if (!had_input)
+        node.finish(outcome, item, lock);
+    lock.update(node);
+    return choose_next(item, successor, should_yield(end), lock);
+}
+
 // Left to itself the compiler calls the small helpers on this path, which costs a trivial body a
 // fifth of its time. The rare branches are marked noinline.
-[[gnu::flatten]] void Runner::run_bodies() {
+[[gnu::flatten]] void BodyRunner::run_bodies() {
     Item item;
     BodyNode* node;
     {
         QueueLock lock(graph_);
-        lane_.has_spare = false;
-        ++lane_.runners;
+        queue_.has_pending_task = false;
+        ++queue_.runners;
         node = take(item, lock);
     }
     body_start_ = ticks();
-    turn_ends_ = body_start_ + turn();
+    slice_ends_ = body_start_ + time_slice();
     while (node) {
-        Watch::catch_up(seat_);
+        ArenaObserver::sync_observers(thread_);
         BodyNode* finished = std::exchange(node, run_one(*node, item));
         if (stopped())
             return item.leak();
         if (finished->rejects)
-            finished->offer_room();
-        if (graph_.store.needs_sweep())
-            tidy();
-        if (brisk_ && python_)
+            finished->reoffer_refused();
+        if (graph_.store.has_released())
+            free_garbage();
+        if (mostly_brief_ && python_)
             expect_gil_handover(body_start_);
     }
-    if (!trash_.empty())
-        tidy();
+    if (!discarded_.empty())
+        free_garbage();
     if (python_)
         run_deferred_frees();
     variables_.leave();

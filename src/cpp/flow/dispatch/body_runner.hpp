@@ -1,15 +1,15 @@
-// The oneTBB task that runs a lane's bodies. lane.hpp explains the scheme.
+// The oneTBB task that runs the bodies in a ReadyQueue, whose header explains the scheme.
 #pragma once
 
-#include "flow/body_node.hpp"
-#include "runtime/context_vars.hpp"
+#include "flow/dispatch/body_node.hpp"
+#include "python/context_vars.hpp"
 
 namespace pytbbobs {
 
-class Runner {
+class BodyRunner {
   public:
-    // Gives oneTBB the lane's spare.
-    static void offer(Graph& graph, Lane& lane);
+    // Gives oneTBB the queue's pending task.
+    static void offer(Graph& graph, ReadyQueue& ready_queue);
 
     // For bodies. False once the library has stopped.
     bool attach() { return python_ ? static_cast<bool>(*python_) : attach_now(); }
@@ -20,36 +20,38 @@ class Runner {
     bool enter(PyObject* variables) { return variables_.enter(variables); }
 
   private:
-    Runner(Graph& graph, Lane& lane, LazyAttach& python)
-        : graph_(graph), lane_(lane), python_(python) {}
-    static auto task(Graph& graph, Lane& lane);
+    BodyRunner(Graph& graph, ReadyQueue& ready_queue, LazyAttach& python)
+        : graph_(graph), queue_(ready_queue), python_(python) {}
+    static auto task(Graph& graph, ReadyQueue& ready_queue);
 
     bool attach_now();
     void start();
-    bool must_decline();
-    bool is_wanted();
-    bool doze();
-    void run_in(Region region);
+    bool must_requeue();
+    bool should_start();
+    bool monitor_runners();
+    void run_in(IsolationTag isolation);
     void run_bodies();
     BodyNode* run_one(BodyNode& node, Item& item);
+    ItemReceiver* route(BodyNode& node, Item& item, BodyNode::Outcome& outcome);
+    BodyNode* choose_next(Item& item, ItemReceiver* successor, bool yielding, QueueLock& lock);
     bool can_go_straight_to(const QueueingNode* next) const;
     BodyNode* take(Item& item, QueueLock& lock);
     void leave(QueueLock& lock);
     void account(BodyNode& node, Ticks end, bool counted);
     bool should_yield(Ticks now);
-    void tidy();
+    void free_garbage();
 
     Graph& graph_;
-    Lane& lane_;
+    ReadyQueue& queue_;
     LazyAttach& python_;
-    Seat& seat_ = Seat::here();
-    const Waiter* const waiter_ = Waiter::innermost();
+    ThreadContext& thread_ = ThreadContext::here();
+    const Parker* const parker_ = Parker::innermost();
     ContextScope variables_;
-    std::vector<Item> trash_;
-    Ticks turn_ends_ = 0;
+    std::vector<Item> discarded_;
+    Ticks slice_ends_ = 0;
     Ticks body_start_ = 0;
     int interleavings_ = 0;
-    bool brisk_ = false;
+    bool mostly_brief_ = false;
 };
 
 } // namespace pytbbobs

@@ -1,16 +1,18 @@
-// A queue of items with cheap access by index.
+// A growing queue of items with cheap access by index. Its owner does the locking.
 #pragma once
 
-#include "runtime/message.hpp"
+#include "python/message.hpp"
 
 namespace pytbbobs {
 
-class Ring {
+class RingBuffer {
   public:
     bool empty() const { return size_ == 0; }
     std::size_t size() const { return size_; }
     Item& operator[](std::size_t index) { return items_[(head_ + index) & (capacity_ - 1)]; }
-    const Item& operator[](std::size_t index) const { return const_cast<Ring&>(*this)[index]; }
+    const Item& operator[](std::size_t index) const {
+        return const_cast<RingBuffer&>(*this)[index];
+    }
 
     // Extends the queue with empty items as far as `index`.
     void put(std::size_t index, Item&& item) {
@@ -29,9 +31,9 @@ class Ring {
         return item;
     }
 
-    void move_into(std::vector<Item>& trash) {
+    void move_into(std::vector<Item>& discarded) {
         while (!empty())
-            trash.push_back(pop());
+            discarded.push_back(pop());
     }
 
   private:

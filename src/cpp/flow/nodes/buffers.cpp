@@ -1,18 +1,7 @@
-#include "flow/buffers.hpp"
+#include "flow/nodes/buffers.hpp"
 
 namespace pytbbobs {
 namespace {
-
-struct Unordered : tbb::flow::buffer_node<Message> {
-    using buffer_node::buffer_node;
-    // oneTBB's would hand out the reserved message a second time.
-    void internal_pop(buffer_operation* operation) override {
-        if (my_reserved && size() == 1)
-            operation->status.store(tbb::detail::d2::FAILED, std::memory_order_release);
-        else
-            buffer_node::internal_pop(operation);
-    }
-};
 
 struct ByRank {
     bool operator()(const Message& left, const Message& right) const {
@@ -21,17 +10,9 @@ struct ByRank {
     }
 };
 
-struct Sequencer : tbb::flow::sequencer_node<Message> {
+struct Sequencer : tbb_private::SequencerNode<Message> {
     explicit Sequencer(tbb::flow::graph& graph)
-        : sequencer_node(graph, [](const Message& message) { return message->number; }) {}
-
-    void handle_operations(buffer_operation* operations) override {
-        sequencer_node::handle_operations(operations);
-        next = my_head;
-        stuck = my_tail > my_head && !my_item_valid(my_head);
-    }
-    std::atomic<std::uint64_t> next{0};
-    std::atomic<bool> stuck{false};
+        : SequencerNode(graph, [](const Message& message) { return message->number; }) {}
 };
 
 template <class Native> class Buffer : public Node, Input {
@@ -54,21 +35,21 @@ template <class Native> class Buffer : public Node, Input {
         return false;
     }
 
-    // Registering a successor makes oneTBB try to send.
+    // A new edge makes oneTBB try to send.
     void offer_again() override {
         if (counters.queued.get() == 0 || graph.cancelled())
             return;
         std::lock_guard lock(link_mutex_);
-        native_->remove_successor(successor_);
-        native_->register_successor(successor_);
+        tbb::flow::remove_edge(*native_, successor_);
+        tbb::flow::make_edge(*native_, successor_);
         linked_ = true;
     }
 
     bool try_get(Message& message) override { return taken_if(native_->try_get(message)); }
-    bool try_reserve(Message& message) override { return native_->try_reserve(message); }
+    bool try_reserve(Message& message) override { return tbb_private::reserve(*native_, message); }
     void end_reservation(bool consumed) override {
         taken_if(consumed);
-        consumed ? native_->try_consume() : native_->try_release();
+        tbb_private::end_reservation(*native_, consumed);
     }
     void reset(std::vector<Item>&) override { build(); }
 
@@ -86,7 +67,7 @@ template <class Native> class Buffer : public Node, Input {
             return;
         std::lock_guard lock(link_mutex_);
         if (!linked_)
-            native_->register_successor(successor_);
+            tbb::flow::make_edge(*native_, successor_);
         linked_ = true;
     }
     bool taken_if(bool taken) {
@@ -102,8 +83,8 @@ template <class Native> class Buffer : public Node, Input {
         }
     };
     Output output_{*this, Output::Delivery::to_first};
-    Successor<Message, Send> successor_{graph.native, {this}};
-    tbb::spin_mutex link_mutex_;
+    tbb_private::Successor<Message, Send> successor_{graph.native, {this}};
+    tbb::spin_mutex link_mutex_; // guards the edge from native_ to successor_
     std::atomic<bool> linked_{false};
 };
 
@@ -112,13 +93,13 @@ class SequencerNode final : public Buffer<Sequencer> {
     using Buffer::Buffer;
     std::uint64_t next() const { return native_->next; }
     std::optional<std::uint64_t> gap() const override {
-        return native_->stuck ? std::optional(next()) : std::nullopt;
+        return native_->has_gap ? std::optional(next()) : std::nullopt;
     }
 };
 
 } // namespace
 
-Node& add_buffer(Graph& graph) { return graph.add<Buffer<Unordered>>(); }
+Node& add_buffer(Graph& graph) { return graph.add<Buffer<tbb_private::BufferNode<Message>>>(); }
 Node& add_queue(Graph& graph) { return graph.add<Buffer<tbb::flow::queue_node<Message>>>(); }
 Node& add_priority_queue(Graph& graph) {
     return graph.add<Buffer<tbb::flow::priority_queue_node<Message, ByRank>>>();

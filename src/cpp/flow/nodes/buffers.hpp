@@ -1,4 +1,4 @@
-// oneTBB's buffering nodes.
+// oneTBB's buffering nodes: buffer, queue, priority queue and sequencer.
 #pragma once
 
 #include "flow/graph.hpp"

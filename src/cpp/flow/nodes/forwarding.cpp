@@ -1,4 +1,4 @@
-#include "flow/relays.hpp"
+#include "flow/nodes/forwarding.hpp"
 
 #include <deque>
 
@@ -13,7 +13,7 @@ struct SendTo {
 class Broadcast final : public Node, Input {
   public:
     explicit Broadcast(Graph& graph) : Node(graph), Input(static_cast<Node&>(*this)) {
-        native_.register_successor(successor_);
+        tbb::flow::make_edge(native_, successor_);
     }
     bool offer(const Message& message) override {
         counters.calls.add(1);
@@ -22,7 +22,7 @@ class Broadcast final : public Node, Input {
 
   private:
     Output output_{*this, Output::Delivery::to_each};
-    Successor<Message, SendTo> successor_{graph.native, {&output_}};
+    tbb_private::Successor<Message, SendTo> successor_{graph.native, {&output_}};
     tbb::flow::broadcast_node<Message> native_{graph.native};
 };
 
@@ -63,7 +63,7 @@ class Limiter final : public Node, Input {
         counters.calls.add_locked(passed);
         return passed;
     }
-    void offer_again() override { announce_room(); }
+    void offer_again() override { reoffer_refused(); }
     void reset(std::vector<Item>&) override { build(); }
 
   private:
@@ -73,7 +73,7 @@ class Limiter final : public Node, Input {
             : Input(static_cast<Node&>(limiter)), limiter(limiter) {}
         bool offer(const Message&) override {
             ++limiter.freed_;
-            limiter.announce_room();
+            limiter.reoffer_refused();
             return true;
         }
         Limiter& limiter;
@@ -81,17 +81,17 @@ class Limiter final : public Node, Input {
 
     void build() {
         native_.emplace(graph.native, threshold_);
-        native_->register_successor(successor_);
+        tbb::flow::make_edge(*native_, successor_);
         freed_ = 0;
     }
 
     const std::size_t threshold_;
     Decrementer decrementer_{*this};
     Output output_{*this, Output::Delivery::to_any};
-    Successor<Message, SendTo> successor_{graph.native, {&output_}};
+    tbb_private::Successor<Message, SendTo> successor_{graph.native, {&output_}};
     std::optional<tbb::flow::limiter_node<Message, long long>> native_;
     std::atomic<long long> freed_{0};
-    tbb::spin_mutex mutex_;
+    tbb::spin_mutex mutex_; // guards native_
 };
 
 class Overwrite final : public Node, Input {
@@ -113,7 +113,7 @@ class Overwrite final : public Node, Input {
     void offer_again() override {
         std::lock_guard lock(mutex_);
         if (Message message; native_->try_get(message))
-            output_.send_owed(message);
+            output_.send_undelivered(message);
     }
     bool try_get(Message& message) override {
         std::lock_guard lock(mutex_);
@@ -129,7 +129,7 @@ class Overwrite final : public Node, Input {
             build();
             counters.queued.set(0);
         }
-        announce_room();
+        reoffer_refused();
     }
 
   private:
@@ -138,14 +138,14 @@ class Overwrite final : public Node, Input {
         output_.forget_value();
         native_ = write_once_ ? std::make_unique<write_once_node<Message>>(graph.native)
                               : std::make_unique<overwrite_node<Message>>(graph.native);
-        native_->register_successor(successor_);
+        tbb::flow::make_edge(*native_, successor_);
     }
 
     const bool write_once_;
     Output output_{*this, Output::Delivery::until_taken};
-    Successor<Message, SendTo> successor_{graph.native, {&output_}};
+    tbb_private::Successor<Message, SendTo> successor_{graph.native, {&output_}};
     std::unique_ptr<tbb::flow::overwrite_node<Message>> native_;
-    tbb::spin_mutex mutex_;
+    tbb::spin_mutex mutex_; // guards native_
 };
 
 struct ExtraOutput final : Node {

@@ -1,4 +1,5 @@
-// Nodes that pass a message on at once, on the sender's thread.
+// Nodes that pass a message on at once, on the sender's thread: broadcast, indexer, limiter,
+// overwrite and write-once.
 #pragma once
 
 #include "flow/graph.hpp"

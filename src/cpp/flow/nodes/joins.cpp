@@ -1,21 +1,19 @@
-#include "flow/joins.hpp"
+#include "flow/nodes/joins.hpp"
 
 #include <deque>
 
 namespace pytbbobs {
 namespace {
 
-using Receiver = tbb::flow::receiver<Message>;
+using Receiver = tbb_private::Receiver<Message>;
 
 template <std::size_t, class Type> using Repeat = Type;
 
 // Stands before an unused port of a reserving join.
-struct AlwaysReady final : tbb::flow::sender<Message> {
-    bool try_reserve(Message&) override { return true; }
-    bool try_release() override { return true; }
-    bool try_consume() override { return true; }
-    bool register_successor(successor_type&) override { return true; }
-    bool remove_successor(successor_type&) override { return true; }
+struct AlwaysReady final : tbb_private::Predecessor<Message> {
+    bool reserve(Message&) override { return true; }
+    void end_reservation(bool) override {}
+    void on_forgotten() override {}
 };
 
 template <class Policy, class Indexes> class Join;
@@ -34,11 +32,11 @@ class Join<Policy, std::index_sequence<index...>> final : public Node {
         build();
     }
 
-    // Registering a successor makes oneTBB try to send.
+    // A new edge makes oneTBB try to send.
     void offer_again() override {
         std::lock_guard lock(link_mutex_);
-        native_->remove_successor(successor_);
-        native_->register_successor(successor_);
+        tbb::flow::remove_edge(*native_, successor_);
+        tbb::flow::make_edge(*native_, successor_);
     }
 
     bool try_get(Message& message) override {
@@ -79,11 +77,11 @@ class Join<Policy, std::index_sequence<index...>> final : public Node {
             native_.emplace(graph.native, Repeat<index, decltype(number)>(number)...);
         else
             native_.emplace(graph.native);
-        native_->register_successor(successor_);
+        tbb::flow::make_edge(*native_, successor_);
         receivers_ = {&tbb::flow::input_port<index>(*native_)...};
         if constexpr (reserving)
             for (std::size_t unused = ports_.size(); unused < receivers_.size(); ++unused)
-                tbb::detail::d2::register_predecessor<Message>(*receivers_[unused], always_ready_);
+                always_ready_.offer_to(*receivers_[unused]);
     }
 
     bool put(std::size_t position, const Message& message) {
@@ -109,11 +107,11 @@ class Join<Policy, std::index_sequence<index...>> final : public Node {
 
     std::deque<Port> ports_;
     Output output_{*this, Output::Delivery::to_any};
-    Successor<Tuple, Send> successor_{graph.native, {this}};
+    tbb_private::Successor<Tuple, Send> successor_{graph.native, {this}};
     AlwaysReady always_ready_;
     std::optional<tbb::flow::join_node<Tuple, Policy>> native_;
     std::array<Receiver*, sizeof...(index)> receivers_;
-    tbb::spin_mutex link_mutex_;
+    tbb::spin_mutex link_mutex_; // guards the edge from native_ to successor_
 };
 
 template <class Policy> Node& add_with_policy(Graph& graph, std::size_t ports) {

@@ -1,6 +1,6 @@
-#include "flow/native_body.hpp"
+#include "flow/nodes/native_body.hpp"
 
-#include "flow/runner.hpp"
+#include "flow/dispatch/body_runner.hpp"
 
 #include <bit>
 
@@ -8,14 +8,14 @@ namespace pytbbobs {
 namespace {
 
 const Item& value_in(const Item& item) {
-    return item.kind() == Item::Kind::shared ? item.box()->value : item;
+    return item.kind() == Item::Kind::shared ? item.data()->value : item;
 }
 
 } // namespace
 
 template <class... Arguments> Item NativeFunction::call(Arguments... arguments) const {
     // A ctypes callback re-enters Python, so it can be unwound at exit like any Python body.
-    return shielded([&] {
+    return stop_unwinding([&] {
         if (returns == Returns::integer)
             return Item(reinterpret_cast<std::int64_t (*)(Arguments...)>(address)(arguments...));
         if (returns == Returns::real)
@@ -26,26 +26,26 @@ template <class... Arguments> Item NativeFunction::call(Arguments... arguments) 
 }
 
 void NativeFunction::run_indexes(std::int64_t first, std::int64_t step, std::int64_t count) const {
-    Work* work = Seat::here().enclosing_work();
+    Work* work = ThreadContext::here().enclosing_work();
     Detached detached;
     if (takes == Takes::bounds)
         return call(first, first + count).clear();
-    // No Python runs here to notice a signal, but the ticker wakes the main thread's wait.
-    Waiter* waiter = on_main_thread() ? Waiter::innermost() : nullptr;
+    // No Python runs here to notice a signal, but the timer wakes the main thread's wait.
+    Parker* parker = on_main_thread() ? Parker::innermost() : nullptr;
     bool was_woken = false;
     for (std::int64_t done = 0; done < count && !(work && work->cancelled()); ++done) {
         call(first + done * step);
-        if (!waiter || !waiter->woken())
+        if (!parker || !parker->woken())
             continue;
         was_woken = true;
-        waiter->rearm();
+        parker->rearm();
         poll_signals();
         if (interrupt_pending() && work)
             if (Attached python; python)
                 work->cancel();
     }
     if (was_woken)
-        waiter->wake();
+        parker->wake();
 }
 
 bool NativeNode::fits(const Py_buffer& view) const {
@@ -63,7 +63,7 @@ bool NativeNode::fits(const Py_buffer& view) const {
 
 bool NativeNode::fits(const Item& item) const {
     if (function_.takes == NativeFunction::Takes::buffer)
-        return item.kind() == Item::Kind::shared && item.box()->view && fits(*item.box()->view);
+        return item.kind() == Item::Kind::shared && item.data()->view && fits(*item.data()->view);
     Item::Kind kind = value_in(item).kind();
     return kind == Item::Kind::integer ||
            (kind == Item::Kind::real && function_.takes == NativeFunction::Takes::real);
@@ -74,7 +74,7 @@ bool NativeNode::convert(Item& item) {
         return false;
     if (function_.takes == NativeFunction::Takes::buffer)
         return convert_buffer(item);
-    Item number = shielded([&] {
+    Item number = stop_unwinding([&] {
         return function_.takes == NativeFunction::Takes::real
                    ? Item(PyFloat_AsDouble(item.object()))
                    : Item(static_cast<std::int64_t>(PyLong_AsLongLong(item.object())));
@@ -88,12 +88,12 @@ bool NativeNode::convert(Item& item) {
 bool NativeNode::convert_buffer(Item& item) {
     auto view = std::make_unique<Py_buffer>();
     int flags = PyBUF_C_CONTIGUOUS | PyBUF_FORMAT;
-    if (shielded([&] { return PyObject_GetBuffer(item.object(), view.get(), flags); }) < 0)
+    if (stop_unwinding([&] { return PyObject_GetBuffer(item.object(), view.get(), flags); }) < 0)
         return false;
     if (!fits(*view)) {
         std::string found = std::string(view->readonly ? "read-only" : "writable") +
                             " buffer of format '" + (view->format ? view->format : "B") + "'";
-        shielded([&] { PyBuffer_Release(view.get()); });
+        stop_unwinding([&] { PyBuffer_Release(view.get()); });
         std::string wanted =
             function_.formats.empty() ? "bytes" : "format '" + function_.formats.substr(0, 1) + "'";
         bool writes = function_.returns == NativeFunction::Returns::nothing;
@@ -107,7 +107,7 @@ bool NativeNode::convert_buffer(Item& item) {
     return true;
 }
 
-BodyNode::Outcome NativeNode::run(Item& item, Runner& runner) {
+BodyNode::Outcome NativeNode::run(Item& item, BodyRunner& runner) {
     std::uint64_t position = item.position;
     if (!fits(item)) {
         if (!runner.attach())
@@ -122,7 +122,7 @@ BodyNode::Outcome NativeNode::run(Item& item, Runner& runner) {
     const Item& value = value_in(item);
     Item result;
     if (function_.takes == NativeFunction::Takes::buffer) {
-        const Py_buffer& view = *item.box()->view;
+        const Py_buffer& view = *item.data()->view;
         result = function_.call(view.buf, view.len / static_cast<Py_ssize_t>(function_.item_size));
     } else if (function_.takes == NativeFunction::Takes::integer) {
         result = function_.call(value.integer());
@@ -132,7 +132,7 @@ BodyNode::Outcome NativeNode::run(Item& item, Runner& runner) {
     }
     if (filters_ &&
         (result.kind() == Item::Kind::real ? result.real() == 0 : result.integer() == 0))
-        item = Item::hole();
+        item = Item::skipped();
     else if (!filters_ && result)
         item = std::move(result);
     item.position = position;

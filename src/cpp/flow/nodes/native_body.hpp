@@ -1,7 +1,7 @@
 // Bodies that are C functions, and run without the GIL.
 #pragma once
 
-#include "flow/body_node.hpp"
+#include "flow/dispatch/body_node.hpp"
 
 namespace pytbbobs {
 
@@ -27,7 +27,7 @@ class NativeNode final : public QueueingNode {
   public:
     NativeNode(Graph& graph, const BodySettings& settings, NativeFunction function, bool filters)
         : QueueingNode(graph, settings, false), function_(std::move(function)), filters_(filters) {}
-    Outcome run(Item& item, Runner& runner) override;
+    Outcome run(Item& item, BodyRunner& runner) override;
 
   private:
     bool fits(const Item& item) const;

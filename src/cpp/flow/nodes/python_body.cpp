@@ -1,6 +1,6 @@
-#include "flow/python_nodes.hpp"
+#include "flow/nodes/python_body.hpp"
 
-#include "flow/runner.hpp"
+#include "flow/dispatch/body_runner.hpp"
 
 namespace pytbbobs {
 
@@ -13,30 +13,36 @@ inline Ref CallNode::call_body(const Item& item) const {
     return position ? call(body_, item.object(), position.get()) : Ref();
 }
 
-[[gnu::flatten]] BodyNode::Outcome CallNode::run(Item& item, Runner& runner) {
-    bool ready = item.holds_object();
-    if (item.kind() == Item::Kind::shared) {
-        Item shared = std::move(item);
-        Ref object = shared.to_python();
-        if ((ready = static_cast<bool>(object))) {
-            item = Item(std::move(object));
-            item.position = shared.position;
-        }
-        Graph::Driver sweeps_later(graph);
-        shared.clear();
-    } else if (!ready) {
-        ready = item.materialize();
-    }
-    Ref result = ready && runner.enter(variables) ? call_body(item) : Ref();
-    if (outlet && result && PyCoro_CheckExact(result.get())) {
-        Ref::steal(shielded([&] { return PyObject_CallMethod(result.get(), "close", nullptr); }));
-        result = {};
-        PyErr_SetString(PyExc_TypeError,
-                        "the stage returned a coroutine, which nothing would await: pass the "
-                        "`async def` function itself, or a functools.partial of it");
-    }
+// False, with the error indicator set, if the object cannot be made.
+inline bool CallNode::make_object(Item& item) {
+    if (item.kind() != Item::Kind::shared)
+        return item.materialize();
+    Item shared = std::move(item);
+    Ref object = shared.to_python();
+    bool made = static_cast<bool>(object);
+    if (made)
+        item = Item(std::move(object));
+    item.position = shared.position;
+    Graph::Deferral frees_later(graph);
+    shared.clear();
+    return made;
+}
+
+[[gnu::noinline]] static void refuse_coroutine(Ref coroutine) {
+    Ref::steal(
+        stop_unwinding([&] { return PyObject_CallMethod(coroutine.get(), "close", nullptr); }));
+    coroutine = {};
+    PyErr_SetString(PyExc_TypeError,
+                    "the stage returned a coroutine, which nothing would await: pass the "
+                    "`async def` function itself, or a functools.partial of it");
+}
+
+[[gnu::flatten]] BodyNode::Outcome CallNode::run(Item& item, BodyRunner& runner) {
+    Ref result = make_object(item) && runner.enter(variables) ? call_body(item) : Ref();
+    if (segment_output && result && PyCoro_CheckExact(result.get()))
+        refuse_coroutine(std::move(result));
     int keep = result && style_ == Style::filter
-                   ? shielded([&] { return PyObject_IsTrue(result.get()); })
+                   ? stop_unwinding([&] { return PyObject_IsTrue(result.get()); })
                    : 0;
     std::uint64_t position = item.position;
     if (!result || keep < 0)
@@ -46,13 +52,13 @@ inline Ref CallNode::call_body(const Item& item) const {
     else if (style_ != Style::filter)
         item.clear();
     else if (!keep)
-        item = Item::hole();
+        item = Item::skipped();
     item.position = position;
     return Outcome::done;
 }
 
 bool ContinueNode::offer(const Message&) {
-    QueueLock lock(graph, served_lane());
+    QueueLock lock(graph, served_queue());
     if (++signals_ >= edge_count() + extra_signals_) {
         signals_ = 0;
         push(Item(std::int64_t{0}), lock);
@@ -71,18 +77,18 @@ BodyNode::Outcome InputNode::deliver(Item& item) {
     return Outcome::pause;
 }
 
-void InputNode::read_on() {
+void InputNode::read_next() {
     held_ = {};
     counters.queued.set(0);
-    Graph::Driver* driver = Graph::Driver::of(graph);
-    QueueLock lock(graph, driver ? driver->served : nullptr);
+    Graph::Deferral* deferral = Graph::Deferral::of(graph);
+    QueueLock lock(graph, deferral ? deferral->served : nullptr);
     resume(lock);
 }
 
 void InputNode::offer_again() {
     std::lock_guard lock(mutex_);
     if (held_ && !reserved_ && output.send(held_))
-        read_on();
+        read_next();
 }
 
 bool InputNode::try_get(Message& message) {
@@ -90,7 +96,7 @@ bool InputNode::try_get(Message& message) {
     if (!held_ || reserved_)
         return false;
     message = held_;
-    read_on();
+    read_next();
     return true;
 }
 
@@ -106,13 +112,13 @@ void InputNode::end_reservation(bool consumed) {
     std::lock_guard lock(mutex_);
     reserved_ = false;
     if (consumed)
-        read_on();
+        read_next();
     else
         graph.when_unlocked([this] { offer_again(); });
 }
 
-void InputNode::reset(std::vector<Item>& trash) {
-    SourceNode::reset(trash);
+void InputNode::reset(std::vector<Item>& discarded) {
+    SourceNode::reset(discarded);
     held_ = {};
     reserved_ = false;
 }

@@ -1,7 +1,7 @@
 // Nodes that call Python: function, multifunction, async, continue and input nodes.
 #pragma once
 
-#include "flow/body_node.hpp"
+#include "flow/dispatch/body_node.hpp"
 
 namespace pytbbobs {
 
@@ -10,16 +10,17 @@ class CallNode : public QueueingNode {
     enum class Style {
         map,      // sends on what the body returns
         consume,  // the body does its own sending
-        filter,   // sends on the message, or a hole
+        filter,   // sends on the message, or skips it
         deferred, // the body also gets the position, and the result comes later
         signal,   // the body takes no argument
     };
 
     CallNode(Graph& graph, const BodySettings& settings, Ref body, Style style)
         : QueueingNode(graph, settings, true), body_(graph.keep(std::move(body))), style_(style) {}
-    Outcome run(Item& item, Runner& runner) final;
+    Outcome run(Item& item, BodyRunner& runner) final;
 
   private:
+    bool make_object(Item& item);
     Ref call_body(const Item& item) const;
 
     PyObject* const body_;
@@ -33,7 +34,7 @@ class ContinueNode final : public CallNode {
     }
 
     bool offer(const Message&) override;
-    Direct* direct() override { return nullptr; }
+    ItemReceiver* item_receiver() override { return nullptr; }
     void reset(std::vector<Item>&) override { signals_ = 0; }
 
   private:
@@ -46,7 +47,7 @@ class InputNode final : public SourceNode {
   public:
     using SourceNode::SourceNode;
 
-    Outcome run(Item& item, Runner& runner) override { return read(item, runner); }
+    Outcome run(Item& item, BodyRunner& runner) override { return read(item, runner); }
     Outcome deliver(Item& item) override;
     bool is_sink() const override { return false; }
 
@@ -54,12 +55,12 @@ class InputNode final : public SourceNode {
     bool try_get(Message& message) override;
     bool try_reserve(Message& message) override;
     void end_reservation(bool consumed) override;
-    void reset(std::vector<Item>& trash) override;
+    void reset(std::vector<Item>& discarded) override;
 
   private:
-    void read_on();
+    void read_next();
 
-    tbb::spin_mutex mutex_;
+    tbb::spin_mutex mutex_; // guards the next two
     Message held_;
     bool reserved_ = false;
 };

@@ -1,0 +1,50 @@
+// Waiting for a condition without running tasks. Like every wait, it answers Ctrl-C and exit.
+// A new wait of that kind is a WaitList and a call of await_condition.
+#pragma once
+
+#include "python/interrupt.hpp"
+
+namespace pytbbobs {
+
+// Blocks, running no tasks, until `ready()`. False at the deadline. Raises on Ctrl-C and at exit.
+template <class Ready> bool await_condition(WaitList& list, Deadline deadline, Ready ready) {
+    if (ready())
+        return true;
+    require_running();
+    Parker parker;
+    WaitList::Entry entry(list, parker);
+    {
+        Detached detached;
+        while (!ready()) {
+            if (stopped() || interrupt_pending())
+                break;
+            if (passed(deadline))
+                return false;
+            parker.spin(60 * microsecond);
+            parker.sleep(deadline);
+            if (!ready())
+                poll_signals();
+        }
+    }
+    raise_pending_interrupt();
+    require_running();
+    return true;
+}
+
+// A one-way flag. Unlike threading.Event it spins briefly before it sleeps.
+class Latch {
+  public:
+    void set() noexcept {
+        set_ = true;
+        waiters_.wake();
+    }
+    bool wait(std::optional<double> timeout) {
+        return await_condition(waiters_, deadline_from(timeout), [this] { return set_.load(); });
+    }
+
+  private:
+    std::atomic<bool> set_{false};
+    WaitList waiters_;
+};
+
+} // namespace pytbbobs
