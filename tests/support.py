@@ -209,9 +209,10 @@ def own_process(test=None, *, topology=None, cpus=None):
         name = parameters.get("topology", topology)
         if name and len(CPUS) < 2:
             pytest.skip("its subject is two CPUs")
+        folders = [str(ROOT / "tests"), os.path.dirname(test.__code__.co_filename)]
         source = (
             "import faulthandler; faulthandler.dump_traceback_later(90, exit=True)\n"
-            f"import sys, warnings; sys.path.insert(0, {str(ROOT / 'tests')!r})\n"
+            f"import sys, warnings; sys.path[:0] = {folders!r}\n"
             f"from {test.__module__} import {test.__name__} as test\n"
             f"warnings.simplefilter('error'); test.__wrapped__(**{parameters!r})"
         )

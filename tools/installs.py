@@ -134,13 +134,14 @@ def built_against(place: Path, tbb_devel: str) -> Path:
 
 def run_tests(python: Path, *more_topics: str) -> None:
     """The tests of what differs most between versions of oneTBB."""
-    topics = ["graph", "groups", "nodes", "observers", "progress", "properties", *more_topics]
-    run(python, "-m", "pytest", "-q", *(f"tests/test_{topic}.py" for topic in topics), cwd=ROOT)
+    topics = ["flow/test_graph", "flow/test_nodes", "flow/test_properties", "tasks/test_groups"]
+    topics += ["arenas/test_observers", "runtime/test_progress", *more_topics]
+    run(python, "-m", "pytest", "-q", *(f"tests/{topic}.py" for topic in topics), cwd=ROOT)
 
 
 def system_tbb(place: Path) -> None:
     check(python := built_against(place, "tbb-devel>=2023.1"))
-    run_tests(python, "placement")
+    run_tests(python, "arenas/test_placement")
 
 
 def oldest_tbb(place: Path) -> None:
@@ -150,6 +151,9 @@ def oldest_tbb(place: Path) -> None:
         python, "import pytbbobs; pytbbobs.create_numa_task_arenas()", "ValueError", "tbbbind"
     )
     run_tests(python)
+    install(venv(place / "later"), "tbb>=2023")
+    later = str(place / "later" / "lib" / "libtbb.so.12")
+    check_fails(python, "import pytbbobs", "ImportError", "later major", LD_PRELOAD=later)
 
 
 CASES = {

@@ -1,19 +1,24 @@
 """oneTBB's task arenas, scheduler observers and flow graphs, for Python."""
 
-from pytbbobs import _loader as _loader  # isort: skip
-from pytbbobs import _process as _process
-from pytbbobs import _threadpoolctl as _threadpoolctl
+# isort: off
+from pytbbobs._runtime import loader as _loader  # noqa: F401
+from pytbbobs._runtime import process as _process  # noqa: F401
+
+# isort: on
 from pytbbobs import flow, info, this_task_arena
-from pytbbobs._arena import TaskArena, create_numa_task_arenas
-from pytbbobs._constraints import Constraints, automatic
-from pytbbobs._control import ConcurrencyWarning, GlobalControl, finalize
-from pytbbobs._diagnostics import VERSION as _VERSION
-from pytbbobs._diagnostics import diagnostics
-from pytbbobs._executor import ArenaExecutor
-from pytbbobs._group import TaskGroup, TaskGroupStatus, parallel_for
-from pytbbobs._observer import PinningObserver, TaskSchedulerObserver
+from pytbbobs._arenas.arena import TaskArena, create_numa_task_arenas
+from pytbbobs._arenas.constraints import Constraints, automatic
+from pytbbobs._arenas.control import ConcurrencyWarning, GlobalControl, finalize
+from pytbbobs._arenas.diagnostics import VERSION as _VERSION
+from pytbbobs._arenas.diagnostics import diagnostics
+from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
+from pytbbobs._arenas.waitable import TaskGroupStatus
+from pytbbobs._integrations import threadpoolctl as _threadpoolctl  # noqa: F401
 from pytbbobs._pipeline.pipeline import Pipeline
-from pytbbobs._text import publish as _publish
+from pytbbobs._runtime.formatting import publish as _publish
+from pytbbobs._runtime.moved import alias_moved_modules as _alias_moved_modules
+from pytbbobs._tasks.executor import ArenaExecutor
+from pytbbobs._tasks.group import TaskGroup, parallel_for
 from pytbbobs._tracing.findings import Finding
 from pytbbobs._tracing.trace import Trace, trace
 
@@ -44,3 +49,4 @@ __all__ = [
 ]
 
 _publish(globals())
+_alias_moved_modules()

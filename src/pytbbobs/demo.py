@@ -14,9 +14,10 @@ from pathlib import Path
 from typing import BinaryIO
 
 import pytbbobs as tbb
-from pytbbobs import _text, flow
-from pytbbobs._files import atomic_file
-from pytbbobs._progress import Progress
+from pytbbobs import flow
+from pytbbobs._runtime import formatting
+from pytbbobs._runtime.files import atomic_file
+from pytbbobs._runtime.progress import Progress
 
 BLOCK_SIZE = 256 * 1024
 
@@ -35,20 +36,20 @@ class Pin(tbb.TaskSchedulerObserver):
         cpu = sorted(self.local.mask)[slot % len(self.local.mask)]
         os.sched_setaffinity(0, {cpu})
         name = f"{'worker' if is_worker else 'caller'} {threading.get_native_id()}"
-        self.local.seat = (name, slot, cpu)
-        self.log.append((*self.local.seat, "entry"))
+        self.local.place = (name, slot, cpu)
+        self.log.append((*self.local.place, "entry"))
 
     def on_scheduler_exit(self, is_worker: bool) -> None:
         os.sched_setaffinity(0, self.local.mask)
-        self.log.append((*self.local.seat, "exit"))
+        self.log.append((*self.local.place, "exit"))
 
     def table(self) -> str:
         counts = collections.Counter(self.log)
         rows = [
-            [*map(str, (*seat, counts[*seat, "entry"], counts[*seat, "exit"]))]
-            for seat in dict.fromkeys(event[:3] for event in counts)
+            [*map(str, (*place, counts[*place, "entry"], counts[*place, "exit"]))]
+            for place in dict.fromkeys(event[:3] for event in counts)
         ]
-        return _text.table(["thread", "slot", "CPU", "entries", "exits"], rows)
+        return formatting.table(["thread", "slot", "CPU", "entries", "exits"], rows)
 
 
 def compress(block: bytes) -> bytes:

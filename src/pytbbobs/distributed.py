@@ -7,12 +7,13 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from pytbbobs import _checks
-from pytbbobs._arena import TaskArena, own_arena
-from pytbbobs._constraints import Constraints
-from pytbbobs._control import Demand
-from pytbbobs._executor import ArenaExecutor
-from pytbbobs._observer import PinningObserver, TaskSchedulerObserver
+from pytbbobs._arenas.arena import TaskArena, own_arena
+from pytbbobs._arenas.constraints import Constraints
+from pytbbobs._arenas.control import LimitIncrease
+from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
+from pytbbobs._runtime import checks
+from pytbbobs._runtime.subclassing import HasState
+from pytbbobs._tasks.executor import ArenaExecutor
 
 __all__ = ["ArenaPlugin"]
 
@@ -22,12 +23,19 @@ MakeObserver = Callable[[TaskArena], TaskSchedulerObserver | PinningObserver]
 @dataclasses.dataclass
 class _Installed:
     replaced: Any
-    demand: Demand
+    demand: LimitIncrease
     executor: ArenaExecutor
     observers: list[TaskSchedulerObserver | PinningObserver]
 
 
-class ArenaPlugin(WorkerPlugin):
+@dataclasses.dataclass
+class _PluginState:
+    constraints: Constraints | Callable[[Any], Constraints]
+    observers: list[MakeObserver]
+    installed: dict[int, _Installed] = dataclasses.field(default_factory=dict)
+
+
+class ArenaPlugin(HasState, WorkerPlugin):
     """Give it to `client.register_plugin`. Each worker gets an arena with a slot for each thread.
 
     Args:
@@ -44,33 +52,38 @@ class ArenaPlugin(WorkerPlugin):
         observers: Iterable[MakeObserver] = (),
     ) -> None:
         if constraints is not None and not isinstance(constraints, Constraints):
-            _checks.function("constraints, if not Constraints,", constraints)
-        self._constraints = constraints or Constraints()
-        self._observers = list(observers)
-        for make in self._observers:
-            _checks.function("an observer", make)
-        self._installed: dict[int, _Installed] = {}
+            checks.function("constraints, if not Constraints,", constraints)
+        self._pytbbobs = _PluginState(constraints or Constraints(), list(observers))
+        for make in self._pytbbobs.observers:
+            checks.function("an observer", make)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_pytbbobs" not in fields:  # pickled by release 0.1.0
+            old = [fields.pop(name) for name in ("_constraints", "_observers", "_installed")]
+            fields["_pytbbobs"] = _PluginState(*old)
+        self.__dict__.update(fields)
 
     def setup(self, worker: Any) -> None:
         """Called by Dask on each worker."""
-        wanted = self._constraints(worker) if callable(self._constraints) else self._constraints
+        constraints = self._pytbbobs.constraints
+        wanted = constraints(worker) if callable(constraints) else constraints
         threads = worker.state.nthreads
         if wanted.max_concurrency > 0:
             threads = min(threads, wanted.max_concurrency)
-        demand = Demand("the worker", threads)
+        demand = LimitIncrease("the worker", threads)
         arena = own_arena(threads, 0, f"dask worker {worker.name}", wanted)
-        observers = [make(arena) for make in self._observers]
+        observers = [make(arena) for make in self._pytbbobs.observers]
         for observer in observers:
             observer.observe(True)
         executor = ArenaExecutor(arena=arena)
-        self._installed[id(worker)] = _Installed(
+        self._pytbbobs.installed[id(worker)] = _Installed(
             worker.executors["default"], demand, executor, observers
         )
         worker.executors["default"] = executor
 
     async def teardown(self, worker: Any) -> None:
         """Called by Dask when the plugin is removed or the worker closes."""
-        if installed := self._installed.pop(id(worker), None):
+        if installed := self._pytbbobs.installed.pop(id(worker), None):
             worker.executors["default"] = installed.replaced
             installed.executor.shutdown(wait=False)
             for observer in installed.observers:

@@ -1,7 +1,7 @@
 """The machine, as oneTBB sees it through the process's CPU mask."""
 
 from pytbbobs import _core
-from pytbbobs._constraints import Constraints, concurrency_of
+from pytbbobs._arenas.constraints import Constraints, concurrency_of
 
 __all__ = ["core_types", "default_concurrency", "numa_nodes"]
 

@@ -4,9 +4,11 @@ import functools
 from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
-from pytbbobs import _checks, _core, _live_arena
-from pytbbobs._arena import enqueue_in
-from pytbbobs._control import default_limit
+from pytbbobs import _core
+from pytbbobs._arenas.arena import enqueue_in
+from pytbbobs._arenas.control import default_limit
+from pytbbobs._arenas.state import current_arena
+from pytbbobs._runtime import checks
 
 __all__ = ["current_thread_index", "enqueue", "isolate", "max_concurrency"]
 
@@ -22,17 +24,17 @@ def current_thread_index() -> int | None:
 
 def max_concurrency() -> int:
     """The number of slots in the arena."""
-    live = _core.current_arena()
-    return default_limit() if live is None else int(live.concurrency)
+    arena = _core.current_arena()
+    return default_limit() if arena is None else int(arena.concurrency)
 
 
 def isolate(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Calls `fn`. While it waits, the thread runs only tasks that were started inside this call."""
-    _checks.function("fn", fn)
-    _live_arena.current()
+    checks.function("fn", fn)
+    current_arena()
     return _core.isolate(functools.partial(fn, *args, **kwargs))
 
 
 def enqueue(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
     """As `TaskArena.enqueue`."""
-    enqueue_in(_live_arena.current(), fn, args, kwargs)
+    enqueue_in(current_arena(), fn, args, kwargs)

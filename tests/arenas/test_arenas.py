@@ -58,7 +58,7 @@ def test_an_arena_initialises_lazily_and_again_after_terminate(arena):
     assert arena.execute(tbb.this_task_arena.max_concurrency) == 3
 
 
-def test_g13_constraints_default_to_automatic_and_are_copied():
+def test_constraints_default_to_automatic_and_are_copied():
     constraints = tbb.Constraints()
     assert repr(constraints).count("=-1") == 4
     assert constraints.set_max_concurrency(1).set_max_threads_per_core(1) is constraints
@@ -135,6 +135,18 @@ def test_without_tbbbind_a_constraint_is_an_error(tmp_path):
     )
     assert result.stdout == "[-1] 0\n"
     assert "ValueError: oneTBB could not load its tbbbind" in result.stderr
+
+
+@release_libtbb
+def test_a_libtbb_of_a_later_major_version_is_refused_at_import(tmp_path):
+    """No such version exists, so this is the real library with its version number raised."""
+    about = tbb.diagnostics()
+    later = f"{int(about['onetbb'][:4]) + 50}{about['onetbb'][4:]}"
+    library = Path(about["libtbb"]).read_bytes().replace(about["onetbb"].encode(), later.encode())
+    (tmp_path / "libtbb.so.12").write_bytes(library)
+    source = "import ctypes; ctypes.CDLL('./libtbb.so.12'); import pytbbobs"
+    message = python("-c", source, cwd=tmp_path).stderr.splitlines()[-1]
+    assert message.startswith(f"ImportError: oneTBB {later} is loaded, but pytbbobs was built")
 
 
 def test_more_threads_than_cpus_run_at_once(threads):

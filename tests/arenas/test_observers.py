@@ -52,7 +52,7 @@ class Log(tbb.TaskSchedulerObserver):
         return sum(event[0] == kind for event in self.events)
 
 
-def test_o1_o5_o8_off_until_observe_which_initialises_the_arena(arena):
+def test_off_until_observe_which_initialises_the_arena(arena):
     log = Log(arena)
     assert not log.is_observing() and not arena.is_active()
     log.observe(False)
@@ -63,7 +63,7 @@ def test_o1_o5_o8_off_until_observe_which_initialises_the_arena(arena):
     assert log.mine() == ["first", "entry", "exit"]
 
 
-def test_o2_o10_o22_o25_every_join_is_heard_with_its_slot(arena):
+def test_every_join_is_heard_with_its_slot(arena):
     with in_thread(Log, arena)() as log:
         for _ in range(5):
             arena.execute(arena.execute, int)
@@ -74,11 +74,11 @@ def test_o2_o10_o22_o25_every_join_is_heard_with_its_slot(arena):
     assert log.count("first") == len({thread for _, thread, *_ in log.events})
 
 
-def test_o22_an_arena_of_one_has_a_second_slot():
+def test_an_arena_of_one_has_a_second_slot():
     assert on_worker(tbb.TaskArena(1), tbb.this_task_arena.current_thread_index) == 1
 
 
-def test_o3_o9_o27_with_no_arena_it_observes_the_callers(arena):
+def test_with_no_arena_it_observes_the_callers(arena):
     named, log = Log(arena), Log()
     named.observe()
     assert arena.execute(lambda: (log.observe(), log.mine())[1]) == ["first", "entry"]
@@ -87,7 +87,7 @@ def test_o3_o9_o27_with_no_arena_it_observes_the_callers(arena):
     assert log.mine() == named.mine() == ["first", "entry", "exit", "entry", "exit"]
 
 
-def test_o4_o25_g4_a_fresh_thread_gets_an_arena_and_an_exit_when_it_ends():
+def test_a_fresh_thread_gets_an_arena_and_an_exit_when_it_ends():
     left = threading.Event()
     log = Log(exit=lambda _: left.set())
 
@@ -100,7 +100,7 @@ def test_o4_o25_g4_a_fresh_thread_gets_an_arena_and_an_exit_when_it_ends():
     expect(left)
 
 
-def test_g4_a_graph_on_a_fresh_thread_shares_its_observers_arena(threads):
+def test_a_graph_on_a_fresh_thread_shares_its_observers_arena(threads):
     def run():
         g = flow.Graph()
         with Log() as log:
@@ -111,7 +111,7 @@ def test_g4_a_graph_on_a_fresh_thread_shares_its_observers_arena(threads):
 
 
 @own_process
-def test_o6_o26_many_threads_switch_observers_while_others_enter():
+def test_many_threads_switch_observers_while_others_enter():
     arena = tbb.TaskArena()
     logs = [Log(arena) for _ in range(3)]
 
@@ -129,7 +129,7 @@ def test_o6_o26_many_threads_switch_observers_while_others_enter():
     assert [len(log.events) for log in logs] == before and all(before)
 
 
-def test_o7_it_turns_off_with_its_arena_and_can_be_enabled_again(arena):
+def test_it_turns_off_with_its_arena_and_can_be_enabled_again(arena):
     log = Log(arena)
     log.observe()
     arena.terminate()
@@ -141,7 +141,7 @@ def test_o7_it_turns_off_with_its_arena_and_can_be_enabled_again(arena):
     assert log.count("exit") == 1
 
 
-def test_o11_o12_threads_already_inside_get_their_entry_before_the_next_body(threads):
+def test_threads_already_inside_get_their_entry_before_the_next_body(threads):
     arena, gate = tbb.TaskArena(1, 0), Gate()
     g, log = flow.Graph(arena), Log(arena)
     node = flow.FunctionNode(g, flow.serial, lambda body: body())
@@ -155,14 +155,14 @@ def test_o11_o12_threads_already_inside_get_their_entry_before_the_next_body(thr
     assert results.drain() == [None, ["first", "entry"]]
 
 
-def test_o13_a_worker_that_enters_through_execute_is_not_reported_as_one(arena):
+def test_a_worker_that_enters_through_execute_is_not_reported_as_one(arena):
     inner = tbb.TaskArena(1)
     with Log(inner) as log:
         on_worker(arena, lambda: inner.execute(int))
     assert [is_worker for _, _, is_worker, _ in log.events] == [False] * 3
 
 
-def test_o14_no_exit_after_disabling_or_for_going_into_another_arena(arena):
+def test_no_exit_after_disabling_or_for_going_into_another_arena(arena):
     log = Log(arena)
 
     def flicker():
@@ -178,7 +178,7 @@ def test_o14_no_exit_after_disabling_or_for_going_into_another_arena(arena):
     assert slots == [("entry", False), ("entry", True), ("exit", True), ("exit", False)]
 
 
-def test_o15_o18_observers_may_be_left_on_at_exit():
+def test_observers_may_be_left_on_at_exit():
     result = script("""
         class Hooks(tbb.TaskSchedulerObserver):
             def on_scheduler_exit(self, is_worker): sum(range(1000))
@@ -189,7 +189,7 @@ def test_o15_o18_observers_may_be_left_on_at_exit():
     assert (result.returncode, result.stdout, result.stderr) == (0, "done\n", "")
 
 
-def test_o16_disabling_waits_for_a_running_hook_without_holding_the_gil(arena):
+def test_disabling_waits_for_a_running_hook_without_holding_the_gil(arena):
     gate, order = Gate(), []
     log = Log(arena, entry=lambda _: (gate(), order.append("hook")))
     log.observe()
@@ -207,7 +207,7 @@ def test_o16_disabling_waits_for_a_running_hook_without_holding_the_gil(arena):
 @pytest.mark.parametrize("hook", ["entry", "exit"])
 @pytest.mark.parametrize("method", ["observe", "close"])
 @own_process
-def test_o17_a_hook_may_turn_its_observer_off(hook, method):
+def test_a_hook_may_turn_its_observer_off(hook, method):
     arena = tbb.TaskArena(1)
     log = Log(arena, **{hook: lambda self: getattr(self, method)(0)})
     log.observe()
@@ -217,7 +217,7 @@ def test_o17_a_hook_may_turn_its_observer_off(hook, method):
 
 
 @own_process
-def test_o17_two_hooks_may_turn_each_other_off():
+def test_two_hooks_may_turn_each_other_off():
     arenas, meeting = [tbb.TaskArena(1), tbb.TaskArena(1)], barrier(2)
     logs = [
         Log(arenas[i], entry=lambda _, i=i: (meeting.wait(), logs[1 - i].observe(False)))
@@ -231,7 +231,7 @@ def test_o17_two_hooks_may_turn_each_other_off():
 
 
 @pytest.mark.parametrize("hook", ["entry", "exit"])
-def test_o19_an_exception_in_a_hook_is_unraisable(arena, hook):
+def test_an_exception_in_a_hook_is_unraisable(arena, hook):
     with unraisable() as seen, Log(arena, **{hook: lambda _: 1 / 0}) as log:
         assert on_every_thread(arena, int) == [0] * 4
     assert seen.qsize() == log.count(hook) >= 4
@@ -239,7 +239,7 @@ def test_o19_an_exception_in_a_hook_is_unraisable(arena, hook):
 
 
 @own_process
-def test_o20_a_hook_may_enable_another_observer_but_not_wait_in_its_arena():
+def test_a_hook_may_enable_another_observer_but_not_wait_in_its_arena():
     arena = tbb.TaskArena(1)
     second = Log(arena)
     with Log(arena, entry=lambda _: second.observe()) as first:
@@ -250,7 +250,7 @@ def test_o20_a_hook_may_enable_another_observer_but_not_wait_in_its_arena():
     assert "wait outside the hook" in str(seen.get_nowait())
 
 
-def test_o21_hooks_run_on_several_threads_at_once(arena):
+def test_hooks_run_on_several_threads_at_once(arena):
     meeting = barrier(3)
     with Log(arena, entry=lambda _: meeting.wait()) as log:
         for result in [in_thread(arena.execute, int) for _ in range(3)]:

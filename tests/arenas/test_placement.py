@@ -46,7 +46,7 @@ def on_node(numa_id, *rest):
     ],
 )
 @own_process
-def test_g5_g6_g15_g16_g21_constraints_pin_before_any_query(topology, fields, index):
+def test_constraints_pin_before_any_query(topology, fields, index):
     constraints, expected = tbb.Constraints(**fields), {CPUS[index]}
     arena, in_hooks = tbb.TaskArena(constraints), []
 
@@ -76,13 +76,13 @@ def test_constraints_with_no_cpu_in_common():
 
 
 @own_process(topology="two-numa", cpus=CPUS[1:2])
-def test_g7_info_follows_the_process_mask_and_renumbers():
+def test_info_follows_the_process_mask_and_renumbers():
     assert tbb.info.numa_nodes() == [0]
     assert on_node(0).execute(mask) == set(CPUS)
 
 
 @own_process(topology="two-numa")
-def test_g14_one_arena_for_each_node():
+def test_one_arena_for_each_node():
     arenas = tbb.create_numa_task_arenas()
     assert not any(arena.is_active() for arena in arenas)
     assert [on_worker(arena, mask) for arena in arenas] == [{cpu} for cpu in CPUS]
@@ -90,7 +90,7 @@ def test_g14_one_arena_for_each_node():
 
 
 @own_process(topology="two-numa")
-def test_g1_g2_g8_tasks_follow_the_graph():
+def test_tasks_follow_the_graph():
     arena = on_node(1)
     g = arena.execute(flow.Graph)
     assert g.arena is arena
@@ -102,7 +102,7 @@ def test_g1_g2_g8_tasks_follow_the_graph():
 
 
 @own_process(topology="two-numa")
-def test_g9_reset_moves_a_graph_only_when_asked():
+def test_reset_moves_a_graph_only_when_asked():
     g = flow.Graph(on_node(0))
     node = flow.FunctionNode(g, flow.serial, lambda _: mask())
     g.reset()
@@ -115,7 +115,7 @@ def test_g9_reset_moves_a_graph_only_when_asked():
 
 
 @own_process(topology="two-numa")
-def test_g3_using_a_graph_in_a_constrained_arena_warns_once():
+def test_using_a_graph_in_a_constrained_arena_warns_once():
     g, arena = flow.Graph(), on_node(1)
     node = flow.FunctionNode(g, flow.serial, abs)
     tbb.TaskArena(1).execute(node.try_put, 1)
@@ -165,7 +165,7 @@ def all_masks():
 
 
 @own_process(topology="two-numa")
-def test_o23_o24_pin_and_restore_leaves_nothing_pinned():
+def test_pin_and_restore_leaves_nothing_pinned():
     constrained, plain = on_node(1), tbb.TaskArena(2)
     with Pin(constrained, CPUS[1]), Pin(plain, CPUS[0]), Pin(plain, CPUS[1]):
         assert constrained.execute(mask) == on_worker(constrained, mask) == {CPUS[1]}

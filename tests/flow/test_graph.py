@@ -130,7 +130,7 @@ def test_an_exception_in_a_with_block_cancels(g):
     assert g.is_cancelled()
 
 
-def test_g10_g11_reset_empties_nodes_and_keeps_edges_unless_told(g):
+def test_reset_empties_nodes_and_keeps_edges_unless_told(g):
     source, limiter = flow.InputNode(g, "abc"), flow.LimiterNode(g, 2)
     results = collect(source >> limiter)
     for _ in range(2):
@@ -147,7 +147,7 @@ def test_g10_g11_reset_empties_nodes_and_keeps_edges_unless_told(g):
     assert results.drain() == list("abc") and not limiter.try_put(1)
 
 
-def test_g12_a_reservation_outlasts_reset_but_not_cancel(g):
+def test_a_reservation_outlasts_reset_but_not_cancel(g):
     g.reserve_wait()
     g.reset()
     with pytest.raises(TimeoutError):

@@ -1,16 +1,15 @@
-"""The public surface. After adding to it, run `python tests/test_api.py` to update the snapshot."""
+"""The public surface. After adding to it, run `make api` to update the snapshot."""
 
 import inspect
 import json
-from pathlib import Path
 
 import pytest
-from support import python
+from support import ROOT, python
 
 import pytbbobs as tbb
 from pytbbobs import flow
 
-SNAPSHOT = Path(__file__).parent / "data" / "api.json"
+SNAPSHOT = ROOT / "tests" / "data" / "api.json"
 POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 
 

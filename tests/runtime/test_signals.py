@@ -113,7 +113,7 @@ def test_an_interrupt_ends_nested_waits_on_other_threads():
     group.enqueue(wait_for_ever)
     expect(inside)
     with pytest.raises(KeyboardInterrupt):
-        when_main_is_in("_wait")
+        when_main_is_in("wait")
         group.wait()
     group.run(int)
     assert group.wait() == "complete"

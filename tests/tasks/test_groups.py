@@ -128,7 +128,7 @@ def children_in_a_graph():
 @pytest.mark.parametrize("slots", [1, 2, 4])
 @pytest.mark.parametrize("children", ["children_in_a_group", "children_in_a_graph"])
 @own_process
-def test_g20_an_isolated_wait_never_takes_a_sibling_that_wants_its_lock(slots, children):
+def test_an_isolated_wait_never_takes_a_sibling_that_wants_its_lock(slots, children):
     lock, done = threading.Lock(), []
 
     def sibling(number):
@@ -149,7 +149,7 @@ def test_g20_an_isolated_wait_never_takes_a_sibling_that_wants_its_lock(slots, c
 
 
 @pytest.mark.parametrize(("separate", "expected"), [(False, True), (True, False)])
-def test_g18_g19_a_wait_runs_unrelated_tasks_of_its_own_arena_only(separate, expected):
+def test_a_wait_runs_unrelated_tasks_of_its_own_arena_only(separate, expected):
     arena, ran = tbb.TaskArena(1), []
     g, group = flow.Graph(tbb.TaskArena(1) if separate else arena), tbb.TaskGroup(arena)
 

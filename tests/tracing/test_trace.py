@@ -9,7 +9,7 @@ import threading
 import time
 
 import pytest
-from support import AWKWARD, FREE_THREADED, ROOT, Gate, collect, in_thread, python, two_cpus
+from support import AWKWARD, FREE_THREADED, ROOT, Gate, collect, in_thread, on_worker, python
 
 import pytbbobs as tbb
 from pytbbobs import flow
@@ -59,11 +59,11 @@ def test_the_file_follows_the_trace_event_format(threads, tmp_path):
     calls = [span for span in spans if span["cat"] == "call" and span["name"] == AWKWARD]
     assert len(calls) == 40 and all(call["dur"] >= 1900 for call in calls)
     assert all(call["args"]["cpu"] in os.sched_getaffinity(0) for call in calls)
-    # The format requires a thread's spans to nest, and each call must lie in a stay.
+    # The format requires a thread's spans to nest, and each call must lie in an arena's span.
     spans.sort(key=lambda span: (span["tid"], span["ts"], -span["dur"]))
-    for _, lane in itertools.groupby(spans, key=lambda span: span["tid"]):
+    for _, of_thread in itertools.groupby(spans, key=lambda span: span["tid"]):
         outer = []
-        for span in lane:
+        for span in of_thread:
             start, end = round(span["ts"] * 1000), round((span["ts"] + span["dur"]) * 1000)
             outer = [(until, name) for until, name in outer if until > start]
             assert all(end <= until for until, _ in outer)
@@ -101,31 +101,24 @@ def test_it_is_written_when_the_block_raises_and_fails_early_on_a_bad_path(tmp_p
             pytest.fail("the work started")
 
 
-def test_a_healthy_graph_has_no_findings(arena):
-    with tbb.trace() as trace:
-        run_chain(arena, 100, ("first", 0, nap), ("second", 0, nap))
-    assert "No findings." in trace.summary()
+def test_a_recording_has_the_queue_depths_that_findings_rest_on(tmp_path):
+    g = flow.Graph(tbb.TaskArena(1))
+    node = flow.FunctionNode(g, 1, abs)
+    with tbb.trace(tmp_path / "run.json"):
+        for number in range(30):
+            node.try_put(number)
+        g.wait_for_all()
+    events = json.loads((tmp_path / "run.json").read_text())["traceEvents"]
+    depths = [event["args"]["queued"] for event in events if event.get("cat") == "call"]
+    assert depths == list(range(29, -1, -1))
 
 
-def test_a_serial_stage_is_the_bottleneck_and_its_queue_grows(arena):
-    with tbb.trace() as trace:
-        run_chain(arena, 150, ("quick", 0, abs), ("slow", 1, nap))
-    assert kinds(trace) == {("bottleneck", "slow"), ("growing queue", "slow")}
-    assert re.search(r"'slow' limits throughput.\n  Evidence: .*\n  Remedy: ", trace.summary())
-
-
-@two_cpus
 @pytest.mark.skipif(FREE_THREADED, reason="its subject is the GIL")
-@pytest.mark.parametrize(("count", "seconds"), [(150, 0.002), (15_000, 0.00002)])
-def test_python_bodies_wait_for_the_gil(arena, count, seconds):
-    def compute(_):
-        end = time.thread_time() + seconds
-        while time.thread_time() < end:
-            pass
-
-    with tbb.trace() as trace:
-        run_chain(arena, count, ("compute", 0, compute))
-    assert kinds(trace) == {("gil", "")}
+def test_a_recording_has_a_workers_wait_for_the_gil(tmp_path):
+    with tbb.trace(tmp_path / "run.json"):
+        worker = on_worker(tbb.TaskArena(1, 0), threading.get_native_id)
+    events = json.loads((tmp_path / "run.json").read_text())["traceEvents"]
+    assert worker in {event["tid"] for event in events if event.get("cat") == "gil"}
 
 
 def test_an_arena_without_a_worker_and_drops():
@@ -162,7 +155,7 @@ def test_the_command_traces_an_unchanged_script(tmp_path, ending, code):
         (lambda data: b'[{"ph": "X"}]', "not a trace that pytbbobs wrote"),
         (lambda data: data.replace(b'"format_version": 1', b'"format_version": 9'), "upgrade"),
         (lambda data: data.replace(b'"call"', b'"Call"', 1), "unknown category 'Call'"),
-        (lambda data: data.replace(b'"slot"', b'"seat"'), "a field is missing"),
+        (lambda data: data.replace(b'"slot"', b'"place"'), "a field is missing"),
     ],
 )
 def test_a_damaged_or_foreign_file_gives_one_line(tmp_path, change, cause):

@@ -37,7 +37,7 @@ void PythonObserver::on_scheduler_exit(bool is_worker) {
 }
 
 void PythonObserver::call_hook(Hook hook, bool is_worker) noexcept {
-    ObserverEntry& open = *ThreadContext::here().frame->open;
+    ObserverEntry& open = *ThreadContext::here().frame->entry;
     Attached python;
     // The observer may have been disabled while this thread waited for the GIL.
     if (!python || open.subscription->is_off()) {

@@ -128,7 +128,7 @@ void bind_settings(py::module_& module) {
     module.attr("ACCEPTED") = accepted_bit;
     module.attr("CANCELLED") = cancelled_bit;
     module.attr("WARNING_DUE") = warning_bit;
-    module.attr("MOST_JOIN_PORTS") = most_join_ports;
+    module.attr("MAX_JOIN_PORTS") = max_join_ports;
     module.attr("SEQUENCE_WINDOW") = sequence_window;
 }
 

@@ -5,8 +5,7 @@
 
 #include <unistd.h>
 
-extern "C" int __cxa_thread_atexit_impl(void (*)(void*), void*, void*);
-extern "C" void* __dso_handle;
+extern "C" int __cxa_thread_atexit_impl(void (*)(void*), void* argument, void* address_in_module);
 
 namespace pytbbobs {
 
@@ -37,7 +36,7 @@ void release_thread_state(void*) {
 // libstdc++ that wheels link runs those from a key of its own.
 void keep_thread_state() {
     PyGILState_Ensure();
-    __cxa_thread_atexit_impl(release_thread_state, nullptr, &__dso_handle);
+    __cxa_thread_atexit_impl(release_thread_state, nullptr, &native_thread_setup);
 }
 
 void spin_for_handover() {

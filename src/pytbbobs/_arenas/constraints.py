@@ -4,13 +4,14 @@ import dataclasses
 import functools
 from typing import Final, Self
 
-from pytbbobs import _checks, _core
+from pytbbobs import _core
+from pytbbobs._runtime import checks
 
 automatic: Final = -1
 """Leaves a setting to oneTBB."""
 
 # oneTBB keeps slot numbers and changes of demand in 16 bits, and crashes when they overflow.
-MOST_SLOTS = 4096
+MAX_SLOTS = 4096
 
 Placement = tuple[int, int, int]
 ANYWHERE: Placement = (automatic, automatic, automatic)
@@ -29,7 +30,7 @@ class Constraints:
     max_concurrency: int = automatic
 
     def __setattr__(self, name: str, value: int) -> None:
-        object.__setattr__(self, name, _checks.integer(name, value))
+        object.__setattr__(self, name, checks.integer(name, value))
 
     def set_numa_id(self, numa_id: int) -> Self:
         """Keeps threads on one of `info.numa_nodes()`."""
@@ -61,7 +62,7 @@ def concurrency_of(constraints: Constraints) -> int:
     placement = numa_id, core_type, threads_per_core = placement_of(constraints)
     or_automatic = ", or automatic (-1)"
     if threads_per_core != automatic:
-        _checks.within("max_threads_per_core", threads_per_core, 1, also=or_automatic)
+        checks.within("max_threads_per_core", threads_per_core, 1, also=or_automatic)
     if placement != ANYWHERE:
         _check_ids(numa_id, core_type)
     cpus = _core.default_concurrency(*placement)
@@ -78,9 +79,7 @@ def concurrency_of(constraints: Constraints) -> int:
         )
     if constraints.max_concurrency == automatic:
         return cpus
-    return _checks.within(
-        "max_concurrency", constraints.max_concurrency, 1, MOST_SLOTS, or_automatic
-    )
+    return checks.within("max_concurrency", constraints.max_concurrency, 1, MAX_SLOTS, or_automatic)
 
 
 def _check_ids(numa_id: int, core_type: int) -> None:
@@ -92,9 +91,9 @@ def _check_ids(numa_id: int, core_type: int) -> None:
             "shows which is loaded"
         )
     if numa_id != automatic:
-        _checks.one_of("numa_id", numa_id, _core.numa_nodes())
+        checks.one_of("numa_id", numa_id, _core.numa_nodes())
     if core_type != automatic:
-        _checks.one_of("core_type", core_type, _core.core_types())
+        checks.one_of("core_type", core_type, _core.core_types())
 
 
 def is_pinned(placement: Placement) -> bool:

@@ -6,11 +6,16 @@ import threading
 import time
 import weakref
 from collections.abc import Callable
-from typing import Literal, Self
+from typing import Literal, NamedTuple, Self
 
-from pytbbobs import _checks, _core, _live_arena, _registry
-from pytbbobs._constraints import ANYWHERE
-from pytbbobs._live_arena import LiveArena
+from pytbbobs import _core
+from pytbbobs._arenas.constraints import ANYWHERE
+from pytbbobs._arenas.state import (
+    ArenaState,
+    forget_implicit_arena,
+)
+from pytbbobs._runtime import checks, registry
+from pytbbobs._runtime.subclassing import HasState
 
 
 class ConcurrencyWarning(RuntimeWarning):
@@ -81,7 +86,7 @@ def _warn_if_demand_is_cut() -> None:
     demand = sum(list(_demands.values()))
     limit = min(list(_limit.requests.values()), default=None)
     if limit is not None and limit <= demand and demand > 1:
-        _checks.warn(
+        checks.warn(
             ConcurrencyWarning(
                 f"executors and pipelines ask for {demand} threads, but a GlobalControl allows "
                 f"{limit - 1} workers: raise its max_allowed_parallelism to {demand + 1}"
@@ -89,7 +94,7 @@ def _warn_if_demand_is_cut() -> None:
         )
 
 
-class Demand:
+class LimitIncrease:
     """Raises the thread limit by `threads` until released, unless a GlobalControl is alive."""
 
     def __init__(self, name: str, threads: int) -> None:
@@ -109,7 +114,12 @@ class Demand:
             _warn_if_demand_is_cut()
 
 
-class GlobalControl:
+class _ControlState(NamedTuple):
+    values: tuple[int | None, int | None]
+    close: "weakref.finalize[[int], object]"
+
+
+class GlobalControl(HasState):
     """Sets process-wide limits from now until it is closed, dropped, or its `with` block ends.
 
     Among live controls, the lowest thread limit and the largest stack size win.
@@ -122,23 +132,23 @@ class GlobalControl:
         if max_allowed_parallelism is None and thread_stack_size is None:
             raise TypeError("GlobalControl needs max_allowed_parallelism or thread_stack_size")
         if max_allowed_parallelism is not None:
-            max_allowed_parallelism = _checks.within(
+            max_allowed_parallelism = checks.within(
                 "max_allowed_parallelism", max_allowed_parallelism, 1, hard_limit()
             )
         if thread_stack_size is not None:
-            thread_stack_size = _checks.within("thread_stack_size", thread_stack_size, 2**20, 2**30)
-            if LiveArena.scheduler_started:
-                _checks.warn(
+            thread_stack_size = checks.within("thread_stack_size", thread_stack_size, 2**20, 2**30)
+            if ArenaState.scheduler_started:
+                checks.warn(
                     RuntimeWarning(
                         "thread_stack_size has no effect on a scheduler that has started: set it "
                         "before the first arena or graph, or call finalize() first"
                     )
                 )
-        self._values = (max_allowed_parallelism, thread_stack_size)
+        values = (max_allowed_parallelism, thread_stack_size)
         token = next(_tokens)
-        self._close = _withdrawn_with(self, token)
+        self._pytbbobs = _ControlState(values, _withdrawn_with(self, token))
         with _lock:
-            for parameter, value in zip((_limit, _stack), self._values, strict=True):
+            for parameter, value in zip((_limit, _stack), values, strict=True):
                 if value is not None:
                     parameter.requests[token] = value
             _apply()
@@ -151,15 +161,15 @@ class GlobalControl:
     @staticmethod
     def active_value(name: Literal["max_allowed_parallelism", "thread_stack_size"]) -> int:
         """The value now in force."""
-        _checks.one_of("name", name, ("max_allowed_parallelism", "thread_stack_size"))
+        checks.one_of("name", name, ("max_allowed_parallelism", "thread_stack_size"))
         return _core.stack_size() if name == "thread_stack_size" else _core.thread_limit()
 
     def close(self) -> None:
         """Withdraws the limits."""
-        self._close()
+        self._pytbbobs.close()
 
     def __enter__(self) -> Self:
-        if not self._close.alive:
+        if not self._pytbbobs.close.alive:
             raise RuntimeError("this GlobalControl has been closed: make a new one")
         return self
 
@@ -167,7 +177,7 @@ class GlobalControl:
         self.close()
 
     def __repr__(self) -> str:
-        threads, stack = self._values
+        threads, stack = self._pytbbobs.values
         return f"GlobalControl(max_allowed_parallelism={threads}, thread_stack_size={stack})"
 
 
@@ -182,18 +192,18 @@ def finalize() -> None:
             "finalize() was called inside an arena, task or hook, and would wait for its own "
             "thread: call it outside them"
         )
-    _live_arena.forget_implicit()
+    forget_implicit_arena()
     # A thread that has just finished a task, or been joined, lets go of its arena a moment later.
     give_up_at = time.monotonic() + 0.5
     while True:
         gc.collect()
         if _core.finalize():
-            LiveArena.scheduler_started = False
+            ArenaState.scheduler_started = False
             return
         if time.monotonic() > give_up_at:
             break
         time.sleep(0.01)
-    arenas = [live._describe()["name"] for live in _registry.living() if type(live) is LiveArena]
+    arenas = [each.describe()["name"] for each in registry.living() if type(each) is ArenaState]
     raise RuntimeError(
         f"oneTBB is still in use (live arenas: {', '.join(arenas) or 'none'}): terminate arenas, "
         "drop graphs and executors, and end the other threads that have used them"

@@ -5,8 +5,9 @@ import platform
 import sys
 from typing import Any
 
-from pytbbobs import _core, info
-from pytbbobs._loader import loaded_libraries
+from pytbbobs import _core
+from pytbbobs._arenas.control import default_limit
+from pytbbobs._runtime.loader import loaded_libraries
 
 VERSION = importlib.metadata.version("pytbbobs")
 
@@ -22,7 +23,7 @@ class Diagnostics(dict[str, Any]):
 
 def diagnostics() -> dict[str, Any]:
     """The versions, libraries, topology and limits in force. Prints as a table."""
-    numa_nodes = info.numa_nodes()  # makes oneTBB load tbbbind
+    numa_nodes = _core.numa_nodes()  # makes oneTBB load tbbbind
     libraries = loaded_libraries("libtbb.so") + loaded_libraries("libtbb_debug.so")
     return Diagnostics(
         pytbbobs=VERSION,
@@ -33,8 +34,8 @@ def diagnostics() -> dict[str, Any]:
         libtbb=", ".join(libraries),
         tbbbind=", ".join(loaded_libraries("libtbbbind")) or None,
         numa_nodes=numa_nodes,
-        core_types=info.core_types(),
+        core_types=_core.core_types(),
         allowed_cpus=_core.process_cpus(),
-        default_concurrency=info.default_concurrency(),
+        default_concurrency=default_limit(),
         thread_limit=_core.thread_limit(),
     )

@@ -1,44 +1,73 @@
 """Observers hear threads enter and leave an arena."""
 
+import abc
 import threading
 import weakref
-from collections.abc import Iterable
-from typing import TYPE_CHECKING, Self
+from collections.abc import Callable, Iterable
+from typing import Any, Self
 
-from pytbbobs import _checks, _core
-from pytbbobs._arena import TaskArena, check_arena, live_or_current
-from pytbbobs._constraints import cpus_of, placement_of
-from pytbbobs._live_arena import LiveArena
+from pytbbobs import _core
+from pytbbobs._arenas.arena import TaskArena, check_arena, state_or_current
+from pytbbobs._arenas.constraints import cpus_of, placement_of
+from pytbbobs._arenas.state import ArenaState
+from pytbbobs._runtime import checks
+from pytbbobs._runtime.subclassing import HasState, missing_super_init
 
 # Guards switching observers on and off. No hook is called or waited for under it.
 _switch = threading.RLock()
 
 
-if TYPE_CHECKING:
-    _Pybind11Type = _core._Pybind11Type
-else:
-    _Pybind11Type = type(_core.Observer)
+class _ObserverType(abc.ABCMeta):
+    """Refuses an uninitialised observer when it is made, and not when it is first used."""
+
+    def __call__(cls, *args: Any, **kwargs: Any) -> Any:
+        observer = super().__call__(*args, **kwargs)
+        if "_pytbbobs" not in vars(observer):
+            raise missing_super_init(cls)
+        return observer
 
 
-class _ObserverType(_Pybind11Type):
-    """pybind11's metaclass cannot be imported, so cloudpickle could not send a subclass to Dask."""
+class _ObserverState:
+    def __init__(
+        self,
+        core: _core.Observer,
+        arena: TaskArena | None,
+        prepare: Callable[[Any, ArenaState], None],
+    ) -> None:
+        """`prepare` is called with the observer and its arena each time that it is turned on."""
+        self.core, self._arena, self._prepare = core, arena, prepare
+        self._observed: weakref.ref[ArenaState] | None = None
+
+    def turn_on(self, observer: object) -> None:
+        _core.require_running()
+        arena = state_or_current(self._arena)
+        with _switch:
+            if not self.core.is_enabled():
+                self._disable()
+                self._prepare(observer, arena)
+                arena.observers[self.core] = observer
+                self._observed = weakref.ref(arena)
+                self.core.enable(arena)
+        _core.sync_observers()
+
+    def turn_off(self) -> None:
+        if _core.stopped():
+            return
+        with _switch:
+            self._disable()
+        _core.sync_observers()
+        _core.await_hooks(self.core)
+
+    def _disable(self) -> None:
+        self.core.disable()
+        if arena := self._observed and self._observed():
+            arena.observers.pop(self.core, None)
 
 
-class _Observing(_core.Observer, metaclass=_ObserverType):
+class _Observing(HasState, metaclass=_ObserverType):
     """What the Python observer and the native one share."""
 
-    __arena: TaskArena | None
-    __observed: "weakref.ref[LiveArena] | None"
-
-    def _start(self, arena: TaskArena | None) -> None:
-        self.__arena, self.__observed = arena, None
-
-    def _prepare(self, live: LiveArena) -> None:
-        raise NotImplementedError
-
-    def __require_initialised(self) -> None:
-        if "_Observing__arena" not in self.__dict__:
-            raise TypeError(f"{type(self).__name__}.__init__() must call super().__init__() first")
+    _pytbbobs: _ObserverState
 
     def observe(self, state: bool = True) -> None:
         """Turns the observer on or off; any thread may call it.
@@ -46,43 +75,23 @@ class _Observing(_core.Observer, metaclass=_ObserverType):
         Once `observe(False)` returns, no hook is running or will start, and threads that are
         still inside get no exit. Inside a hook it does not wait for other hooks.
         """
-        self.__require_initialised()
         if state:
-            _core.require_running()
-            live = live_or_current(self.__arena)
-            with _switch:
-                if not self._is_enabled():
-                    self.__switch_off()
-                    self._prepare(live)
-                    live.observers[id(self)] = self
-                    self.__observed = weakref.ref(live)
-                    self._enable(live)
-            _core.catch_up()
-        elif not _core.stopped():
-            with _switch:
-                self.__switch_off()
-            _core.catch_up()
-            self._await_hooks()
-
-    def __switch_off(self) -> None:
-        self._disable()
-        if live := self.__observed and self.__observed():
-            live.observers.pop(id(self), None)
+            self._pytbbobs.turn_on(self)
+        else:
+            self._pytbbobs.turn_off()
 
     def is_observing(self) -> bool:
         """Whether the observer is on. It turns itself off when its arena is gone."""
-        self.__require_initialised()
-        return not _core.stopped() and self._is_enabled()
+        return not _core.stopped() and self._pytbbobs.core.is_enabled()
 
     def close(self, timeout: float | None = 1.0) -> bool:
         """Stops new entries, lets the threads inside have their exits, and turns the observer off.
 
         Returns whether all of them did in time. A caller that is itself inside gets its exit here.
         """
-        self.__require_initialised()
-        timeout = _checks.seconds_or_none("timeout", timeout)
+        timeout = checks.seconds_or_none("timeout", timeout)
         try:
-            return not _core.stopped() and self._await_exits(timeout)
+            return not _core.stopped() and _core.await_exits(self._pytbbobs.core, timeout)
         finally:
             self.observe(False)
 
@@ -94,7 +103,7 @@ class _Observing(_core.Observer, metaclass=_ObserverType):
         self.close()
 
     def __repr__(self) -> str:
-        on = "_Observing__arena" in self.__dict__ and self.is_observing()
+        on = "_pytbbobs" in vars(self) and self.is_observing()
         return f"<{type(self).__module__}.{type(self).__qualname__} {'on' if on else 'off'}>"
 
 
@@ -107,16 +116,7 @@ class TaskSchedulerObserver(_Observing):
 
     def __init__(self, arena: TaskArena | None = None) -> None:
         check_arena(arena)
-        super().__init__()
-        self._start(arena)
-
-    def _prepare(self, live: LiveArena) -> None:
-        def is_overridden(hook: str) -> bool:
-            function = getattr(getattr(self, hook), "__func__", None)
-            return function is not getattr(TaskSchedulerObserver, hook)
-
-        hooks = ("on_first_entry", "on_scheduler_entry", "on_scheduler_exit")
-        self._set_overrides(*map(is_overridden, hooks))
+        self._pytbbobs = _ObserverState(_core.PythonObserver(), arena, _find_overrides)
 
     def on_first_entry(self, is_worker: bool) -> None:
         """Called once for each thread, before its first `on_scheduler_entry`."""
@@ -128,7 +128,16 @@ class TaskSchedulerObserver(_Observing):
         """Called when a thread that had an entry leaves the arena."""
 
 
-class PinningObserver(_Observing, _core.Pinner):
+def _find_overrides(observer: Any, observed: ArenaState) -> None:
+    def is_overridden(hook: str) -> bool:
+        function = getattr(getattr(observer, hook), "__func__", None)
+        return function is not getattr(TaskSchedulerObserver, hook)
+
+    hooks = ("on_first_entry", "on_scheduler_entry", "on_scheduler_exit")
+    observer._pytbbobs.core.set_overrides(observer, *map(is_overridden, hooks))
+
+
+class PinningObserver(_Observing):
     """Pins threads while they are in the arena, and restores them after, without the GIL.
 
     `cpus` defaults to all that the arena may use. With `per_slot`, the thread in slot `i` gets
@@ -140,22 +149,23 @@ class PinningObserver(_Observing, _core.Pinner):
     ) -> None:
         if not isinstance(arena, TaskArena):
             raise TypeError(f"arena must be a TaskArena, not {arena!r}")
-        _core.Pinner.__init__(self)
-        self._cpus = None if cpus is None else [_checks.integer("a CPU", cpu) for cpu in cpus]
-        self._per_slot = per_slot
-        self._choose_from(cpus_of(placement_of(arena.constraints)))
-        self._start(arena)
+        chosen = None if cpus is None else [checks.integer("a CPU", cpu) for cpu in cpus]
+        _cpus_among(chosen, cpus_of(placement_of(arena.constraints)))
+        core = _core.PinningObserver()
 
-    def _choose_from(self, allowed: tuple[int, ...]) -> list[int]:
-        if self._cpus is None:
-            return list(allowed)
-        if not self._cpus or not set(self._cpus) <= set(allowed):
-            raise ValueError(
-                f"cpus must be one or more of {list(allowed)}, the CPUs that this arena may use, "
-                f"not {self._cpus}"
-            )
-        return self._cpus
+        def set_masks(observer: object, observed: ArenaState) -> None:
+            cpus = _cpus_among(chosen, observed.cpus)
+            core.set_masks([[cpu] for cpu in cpus] if per_slot else [cpus])
 
-    def _prepare(self, live: LiveArena) -> None:
-        cpus = self._choose_from(live.cpus)
-        self._set_masks([[cpu] for cpu in cpus] if self._per_slot else [cpus])
+        self._pytbbobs = _ObserverState(core, arena, set_masks)
+
+
+def _cpus_among(chosen: list[int] | None, allowed: tuple[int, ...]) -> list[int]:
+    if chosen is None:
+        return list(allowed)
+    if not chosen or not set(chosen) <= set(allowed):
+        raise ValueError(
+            f"cpus must be one or more of {list(allowed)}, the CPUs that this arena may use, "
+            f"not {chosen}"
+        )
+    return chosen

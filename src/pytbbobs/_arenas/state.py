@@ -3,13 +3,11 @@
 import dataclasses
 import threading
 import weakref
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from pytbbobs import _core, _registry
-from pytbbobs._constraints import ANYWHERE, Constraints, cpus_of, is_pinned, placement_of
-
-if TYPE_CHECKING:
-    from pytbbobs._arena import TaskArena
+from pytbbobs import _core
+from pytbbobs._arenas.constraints import ANYWHERE, Constraints, cpus_of, is_pinned, placement_of
+from pytbbobs._runtime import registry
 
 PRIORITIES = ("low", "normal", "high")
 
@@ -26,7 +24,7 @@ class Settings:
     name: str | None = None
 
 
-class LiveArena(_core.Arena):
+class ArenaState(_core.Arena):
     scheduler_started = False
 
     def __init__(self, settings: Settings | None, *, explicit: bool) -> None:
@@ -46,21 +44,21 @@ class LiveArena(_core.Arena):
                 settings.leave_policy == "fast",
                 is_pinned(placement),
             )
-        LiveArena.scheduler_started = True
+        ArenaState.scheduler_started = True
         self.settings = settings
         self.explicit = explicit  # made by the user, not by oneTBB or by this library
-        self.owner: weakref.ref[TaskArena] | None = None
-        self.observers: dict[int, _core.Observer] = {}
+        self.owner: weakref.ref[Any] | None = None  # the TaskArena that stands for it
+        self.observers: dict[_core.Observer, object] = {}  # keeps their owners alive
         self.handle = self.publish()
-        _registry.add(self)
+        registry.add(self)
 
     def __del__(self) -> None:
         if hasattr(self, "handle") and _core and not _core.stopped():
-            for observer in list(self.observers.values()):
-                observer._stop_entries()
-            _registry.depart(self)
+            for observer in list(self.observers):
+                observer.stop_entries()
+            registry.note_deleted(self)
 
-    def _describe(self) -> dict[str, Any]:
+    def describe(self) -> dict[str, Any]:
         default_name = "implicit arena" if self.implicit else "arena"
         return {
             "type": "arena",
@@ -74,18 +72,18 @@ class LiveArena(_core.Arena):
         }
 
 
-def current() -> LiveArena:
+def current_arena() -> ArenaState:
     """The arena that this thread is in: its implicit one, if no other."""
-    live: LiveArena | None = _core.current_arena()
-    if live is None:
-        live = _this_thread.implicit = LiveArena(None, explicit=False)
-    return live
+    state: ArenaState | None = _core.current_arena()
+    if state is None:
+        state = _this_thread.implicit = ArenaState(None, explicit=False)
+    return state
 
 
-def current_explicit() -> LiveArena | None:
-    live: LiveArena | None = _core.current_arena()
-    return live if live is not None and live.explicit else None
+def current_explicit_arena() -> ArenaState | None:
+    state: ArenaState | None = _core.current_arena()
+    return state if state is not None and state.explicit else None
 
 
-def forget_implicit() -> None:
+def forget_implicit_arena() -> None:
     _this_thread.implicit = None

@@ -9,7 +9,8 @@ from collections.abc import Callable
 from pathlib import Path
 
 import pytbbobs as tbb
-from pytbbobs import _process, _text, demo
+from pytbbobs import demo
+from pytbbobs._runtime import formatting, process
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -41,7 +42,7 @@ def _or_one_line(action: Callable[[], object]) -> None:
         cause = (
             f"{error.filename}: {error.strerror}" if isinstance(error, OSError) and named else error
         )
-        sys.exit(f"pytbbobs: {_text.printable(str(cause))}")
+        sys.exit(f"pytbbobs: {formatting.printable(str(cause))}")
     except KeyboardInterrupt:
         print("pytbbobs: interrupted", file=sys.stderr)
         sys.exit(128 + signal.SIGINT)
@@ -66,7 +67,7 @@ def _start_trace(script: Path, out: Path, max_events: int) -> None:
         trace.__exit__()
 
     # Last of all, so that the script's threads and executors have finished.
-    _process.before_exit.insert(0, finish)
+    process.before_exit.insert(0, finish)
 
 
 def main() -> None:
@@ -74,7 +75,9 @@ def main() -> None:
     if options.command == "info":
         print(tbb.diagnostics())
     elif options.command == "demo":
-        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no partial file stays
+        signal.signal(
+            signal.SIGTERM, signal.default_int_handler
+        )  # so that no partial file arena_spans
         _or_one_line(lambda: demo.main(options.file, options.out))
     elif options.command == "report":
         _or_one_line(lambda: _report(options.trace, options.html))
@@ -84,7 +87,3 @@ def main() -> None:
         sys.argv = options.script
         sys.path[0] = os.path.dirname(os.path.realpath(script))
         runpy.run_path(script, run_name="__main__")
-
-
-if __name__ == "__main__":
-    main()

@@ -3,7 +3,7 @@
 import contextlib
 
 from pytbbobs import _core
-from pytbbobs._control import GlobalControl, hard_limit
+from pytbbobs._arenas.control import GlobalControl, hard_limit
 
 # threadpoolctl makes new controllers for each call, so the state is here.
 _control: GlobalControl | None = None

@@ -55,9 +55,9 @@ class EventLoop:
             task.cancel()
 
     def read(
-        self, source: AsyncIterable[Any], starved: object, wake: Callable[[], None]
+        self, source: AsyncIterable[Any], not_ready: object, wake: Callable[[], None]
     ) -> Iterator[Any]:
-        """Yields the source's items, and `starved` while the next is on its way.
+        """Yields the source's items, and `not_ready` while the next is on its way.
 
         One task does all the reading, since a generator may hold a timeout or a task group open.
         """
@@ -82,7 +82,7 @@ class EventLoop:
         while True:
             self.call(requests.release)
             while not replies:
-                yield starved
+                yield not_ready
             item, exception = replies.popleft()
             if isinstance(exception, StopAsyncIteration):
                 return

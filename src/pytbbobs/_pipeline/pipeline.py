@@ -1,16 +1,18 @@
-"""The public class."""
+"""The Pipeline class: adding stages, and the ways of reading the results."""
 
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar, overload
+from typing import Any, Generic, Self, TypeVar, cast, overload
 
-from pytbbobs import _checks, _live_arena
-from pytbbobs._arena import TaskArena, check_arena, public_arena, warn_if_too_few_slots
-from pytbbobs._control import default_limit, hard_limit
-from pytbbobs._native import Native
+from pytbbobs._arenas.arena import TaskArena, check_arena, public_arena, warn_if_too_few_slots
+from pytbbobs._arenas.control import default_limit, hard_limit
+from pytbbobs._arenas.state import current_explicit_arena
 from pytbbobs._pipeline.plan import Plan, Stage
 from pytbbobs._pipeline.run import AFTER_INTERRUPT, IN_FULL, Run
-from pytbbobs._progress import Progress
+from pytbbobs._runtime import checks
+from pytbbobs._runtime.progress import Progress
+from pytbbobs._runtime.subclassing import HasState
+from pytbbobs._tasks.native import Native
 from pytbbobs.flow._body_nodes import check_iterable
 from pytbbobs.flow._errors import Failure
 from pytbbobs.flow._graph import Graph
@@ -21,7 +23,69 @@ U = TypeVar("U")
 OnError = Callable[[Failure], object] | None
 
 
-class Pipeline(Generic[T]):
+class _PipelineState:
+    def __init__(self, plan: Plan, shows_progress: bool) -> None:
+        self.plan, self.shows_progress = plan, shows_progress
+        self._run: Run | None = None
+        self._unused = [True]  # popped, so that only one thread can start the run
+
+    def add(self, stage: Stage) -> None:
+        if not self._unused:
+            raise RuntimeError("a stage cannot be added to a pipeline that has been started")
+        if isinstance(stage.function, Native):
+            stage.function._pytbbobs.as_body(filters=stage.kind == "filter")
+        elif stage.kind != "batch":
+            checks.any_function(f"the {stage.kind} stage", stage.function)
+        if stage.on_error is not None:
+            checks.function("on_error", stage.on_error)
+        checks.text_or_none("name", stage.name)
+        check_arena(stage.arena)
+        if inspect.isasyncgenfunction(stage.function) and stage.kind != "flat_map":
+            raise TypeError(f"an async generator cannot be a {stage.kind} stage: use flat_map")
+        if stage.is_async and stage.arena:
+            raise ValueError("an async stage runs on an event loop, so it cannot take an arena")
+        if stage.concurrency is not None:
+            arena = stage.arena or self.plan.arena
+            most = 2**31 - 1
+            if not arena and not stage.is_async:
+                most = hard_limit() - 2 * default_limit() + 1 - self.plan.threads_asked_for()
+            stage.concurrency = checks.within(
+                "concurrency", stage.concurrency, 1, most, ", or None for the arena's"
+            )
+            if arena and not stage.is_async:
+                warn_if_too_few_slots("concurrency", stage.concurrency, arena)
+        self.plan.stages.append(stage)
+        self._run = None
+
+    def built(self) -> Run:
+        self._run = self._run or Run(self.plan)
+        return self._run
+
+    def claim(self) -> Run:
+        run = self.built()
+        try:
+            self._unused.pop()
+        except IndexError:
+            raise RuntimeError(
+                "this pipeline has already been run or closed, and its source is used: make a "
+                "new Pipeline"
+            ) from None
+        return run
+
+    def stop(self) -> Run:
+        run = self.built()
+        self._unused.clear()
+        run.close()
+        return run
+
+    def progress(self) -> Progress:
+        try:
+            return Progress(self.plan.length(), "items")
+        except (TypeError, OverflowError):
+            return Progress(None, "items")
+
+
+class Pipeline(HasState, Generic[T]):
     """Passes a source's items through stages that run in parallel, with bounded memory.
 
     Add stages, and then read the results once, with `for`, `async for` or `run()`. Leaving the
@@ -51,18 +115,16 @@ class Pipeline(Generic[T]):
             raise RuntimeError("the source is a generator that has been used up: make a new one")
         check_arena(arena)
         if max_in_flight is not None:
-            max_in_flight = _checks.within("max_in_flight", max_in_flight, 1)
-        enclosing = _live_arena.current_explicit()
-        self._plan = Plan(
+            max_in_flight = checks.within("max_in_flight", max_in_flight, 1)
+        enclosing = current_explicit_arena()
+        plan = Plan(
             source,
             arena,
             public_arena(enclosing) if enclosing else None,
             bool(ordered),
             max_in_flight,
         )
-        self._shows_progress = progress
-        self._run: Run | None = None
-        self._unused = [True]  # popped, so that only one thread can start the run
+        self._pytbbobs = _PipelineState(plan, progress)
 
     @overload
     def map(
@@ -109,7 +171,8 @@ class Pipeline(Generic[T]):
                 it, the consumer gets the exception.
             name: For statistics, traces and notes on exceptions. By default, the function's.
         """
-        return self._add(Stage("map", fn, concurrency, arena, on_error, name))
+        self._pytbbobs.add(Stage("map", fn, concurrency, arena, on_error, name))
+        return self
 
     def filter(
         self,
@@ -120,7 +183,8 @@ class Pipeline(Generic[T]):
         name: str | None = None,
     ) -> Self:
         """Adds a stage that keeps the items for which `fn(item)` is true. See `map`."""
-        return self._add(Stage("filter", fn, concurrency, arena, on_error, name))
+        self._pytbbobs.add(Stage("filter", fn, concurrency, arena, on_error, name))
+        return self
 
     def flat_map(
         self,
@@ -135,117 +199,63 @@ class Pipeline(Generic[T]):
         The call and its first item run in parallel. The rest are read lazily, one iterable
         after another, and not always by the same thread.
         """
-        _checks.any_function("the flat_map stage", fn)
-        added: Pipeline[Any] = self._add(Stage("flat_map", fn, concurrency, arena, on_error, name))
-        return added
+        checks.any_function("the flat_map stage", fn)
+        self._pytbbobs.add(Stage("flat_map", fn, concurrency, arena, on_error, name))
+        return cast("Pipeline[Any]", self)
 
     def batch(self, size: int, name: str | None = None) -> "Pipeline[list[T]]":
         """Adds a stage that gathers items into lists of `size`. The last may be shorter."""
-        size = _checks.within("the batch size", size, 1)
-        added: Pipeline[Any] = self._add(Stage("batch", name=name, batch_size=size))
-        return added
-
-    def _add(self, stage: Stage) -> Self:
-        if not self._unused:
-            raise RuntimeError("a stage cannot be added to a pipeline that has been started")
-        if isinstance(stage.function, Native):
-            stage.function._as_body(filters=stage.kind == "filter")
-        elif stage.kind != "batch":
-            _checks.any_function(f"the {stage.kind} stage", stage.function)
-        if stage.on_error is not None:
-            _checks.function("on_error", stage.on_error)
-        _checks.text_or_none("name", stage.name)
-        check_arena(stage.arena)
-        if inspect.isasyncgenfunction(stage.function) and stage.kind != "flat_map":
-            raise TypeError(f"an async generator cannot be a {stage.kind} stage: use flat_map")
-        if stage.is_async and stage.arena:
-            raise ValueError("an async stage runs on an event loop, so it cannot take an arena")
-        if stage.concurrency is not None:
-            arena = stage.arena or self._plan.arena
-            most = 2**31 - 1
-            if not arena and not stage.is_async:
-                most = hard_limit() - 2 * default_limit() + 1 - self._plan.threads_asked_for()
-            stage.concurrency = _checks.within(
-                "concurrency", stage.concurrency, 1, most, ", or None for the arena's"
-            )
-            if arena and not stage.is_async:
-                warn_if_too_few_slots("concurrency", stage.concurrency, arena)
-        self._plan.stages.append(stage)
-        self._run = None
-        return self
-
-    def _built(self) -> Run:
-        self._run = self._run or Run(self._plan)
-        return self._run
-
-    def _claim(self) -> Run:
-        run = self._built()
-        try:
-            self._unused.pop()
-        except IndexError:
-            raise RuntimeError(
-                "this pipeline has already been run or closed, and its source is used: make a "
-                "new Pipeline"
-            ) from None
-        return run
+        size = checks.within("the batch size", size, 1)
+        self._pytbbobs.add(Stage("batch", name=name, batch_size=size))
+        return cast("Pipeline[Any]", self)
 
     @property
     def graph(self) -> Graph:
         """The flow graph underneath, for the stages added so far."""
-        return self._built().graph
+        return self._pytbbobs.built().graph
 
     def stats(self) -> Stats:
         """Each stage's counts. May be read while the pipeline runs."""
         return self.graph.stats()
 
-    def _progress(self) -> Progress:
-        try:
-            return Progress(len(self), "items")
-        except (TypeError, OverflowError):
-            return Progress(None, "items")
-
     def __iter__(self) -> Iterator[T]:
-        results = self._claim().results()
-        return self._progress().follow(results) if self._shows_progress else results
+        state = self._pytbbobs
+        results = state.claim().results()
+        return state.progress().follow(results) if state.shows_progress else results
 
     def __aiter__(self) -> AsyncIterator[T]:
-        results = self._claim().async_results()
-        return self._progress().follow_async(results) if self._shows_progress else results
+        state = self._pytbbobs
+        results = state.claim().async_results()
+        return state.progress().follow_async(results) if state.shows_progress else results
 
     def run(self) -> None:
         """Runs the pipeline to its end for its effects, and discards the results."""
         for _ in self:
             pass
 
-    def _stop(self) -> Run:
-        run = self._built()
-        self._unused.clear()
-        run.close()
-        return run
-
     def close(self) -> None:
         """Stops the work, and waits for running calls, but not for a blocked source."""
-        self._stop().wait(IN_FULL)
+        self._pytbbobs.stop().wait(IN_FULL)
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, kind: object, exception: object, traceback: object) -> None:
-        self._stop().wait(IN_FULL if exception is None else AFTER_INTERRUPT)
+        self._pytbbobs.stop().wait(IN_FULL if exception is None else AFTER_INTERRUPT)
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, exception: object, traceback: object) -> None:
-        await self._stop().wait_async(IN_FULL if exception is None else AFTER_INTERRUPT)
+        await self._pytbbobs.stop().wait_async(IN_FULL if exception is None else AFTER_INTERRUPT)
 
     def __len__(self) -> int:
         """The number of results, where the source's length and the stages settle it."""
-        return self._plan.length()
+        return self._pytbbobs.plan.length()
 
     def __bool__(self) -> bool:
         return True
 
     def __repr__(self) -> str:
-        stages = [stage.name or stage.kind for stage in self._plan.stages]
+        stages = [stage.name or stage.kind for stage in self._pytbbobs.plan.stages]
         return f"<pytbbobs.Pipeline {' >> '.join(['source', *stages])}>"

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pytbbobs._arena import TaskArena
+from pytbbobs._arenas.arena import TaskArena
 from pytbbobs.flow._errors import Failure
 
 
@@ -48,7 +48,7 @@ class Plan:
     def concurrency_of(self, stage: Stage, default: int) -> int:
         return stage.concurrency or (stage.arena.max_concurrency() if stage.arena else default)
 
-    def credits(self, default_concurrency: int) -> list[int]:
+    def tokens(self, default_concurrency: int) -> list[int]:
         """How many items each segment may hold. flat_map and batch each start a new segment.
 
         With one shared pool, the first segment could take it all and starve the rest.

@@ -7,10 +7,10 @@ from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
-from pytbbobs._arena import own_arena
-from pytbbobs._control import Demand, default_limit
+from pytbbobs._arenas.arena import activate, own_arena
+from pytbbobs._arenas.control import LimitIncrease, default_limit
 from pytbbobs._pipeline.plan import Plan
-from pytbbobs._pipeline.segment import END, STARVED, Segment
+from pytbbobs._pipeline.segment import END, NOT_READY, Segment
 from pytbbobs.flow._body_nodes import start_source
 from pytbbobs.flow._graph import Graph
 
@@ -20,11 +20,11 @@ if TYPE_CHECKING:
     from pytbbobs._pipeline.event_loop import EventLoop
 
 # How long the end of a run waits, in seconds: for running stages, and for a source in mid-read.
-Patience = tuple[float | None, float]
-AFTER_FAILURE: Patience = (0.05, 0.05)
-AFTER_BREAK: Patience = (1.0, 0.25)
-AFTER_INTERRUPT: Patience = (None, 0.03)
-IN_FULL: Patience = (None, 0.25)
+Timeouts = tuple[float | None, float]
+AFTER_FAILURE: Timeouts = (0.05, 0.05)
+AFTER_BREAK: Timeouts = (1.0, 0.25)
+AFTER_INTERRUPT: Timeouts = (None, 0.03)
+IN_FULL: Timeouts = (None, 0.25)
 
 
 class Run:
@@ -38,43 +38,44 @@ class Run:
             constraints = arena.constraints if arena else None
             arena = own_arena(default + asked, 1, "pipeline", constraints, has_demand=asked > 0)
         self.graph = Graph(arena, "pipeline")
-        self.graph._core.isolates_bodies = True
-        self._arenas = {self.graph._live}
+        self._graph = self.graph._pytbbobs
+        self._graph.core.isolates_bodies = True
+        self._arenas = {self._graph.arena}
         self._generators: list[Generator[Any, None, None]] = []
         self._segments = self._build(default)
         self._loop: EventLoop | None = None
         self._reader: threading.Thread | None = None
-        self._held: list[object] = []  # stand-ins and extra threads, until the graph is idle
+        self._held: list[object] = []  # helper and extra threads, until the graph is idle
         self._stopped = _core.Latch()
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # keeps starting apart from closing
         self._started = self._closed = False
 
     def _build(self, default: int) -> list[Segment]:
         plan, graph = self._plan, self.graph
-        credits = iter(plan.credits(default))
+        tokens = iter(plan.tokens(default))
         shared = (plan.ordered, self._event_loop)
-        segments = [Segment(graph, next(credits), *shared, plan.variables, name="source")]
+        segments = [Segment(graph, next(tokens), *shared, plan.variables, name="source")]
         for stage in plan.stages:
             upstream = segments[-1]
-            live = stage.arena._activate() if stage.arena else None
-            self._arenas.add(live or graph._live)
+            arena = activate(stage.arena) if stage.arena else None
+            self._arenas.add(arena or self._graph.arena)
             name = stage.name
             if stage.kind != "batch":
-                part = upstream.add(stage, plan.concurrency_of(stage, default), live)
+                node = upstream.add(stage, plan.concurrency_of(stage, default), arena)
                 if stage.kind != "flat_map":
                     continue
-                name = f"{part.name} (reading)"
+                name = f"{node.public.name} (reading)"
             segment = Segment(
-                graph, next(credits), *shared, stage.variables, name=name, stage=stage, live=live
+                graph, next(tokens), *shared, stage.variables, name=name, stage=stage, arena=arena
             )
             self._generators.append(
                 segment.batches(upstream, stage.batch_size)
                 if stage.kind == "batch"
-                else segment.expansions(upstream, part)
+                else segment.expansions(upstream, node)
             )
-            upstream.seal(segment)
+            upstream.finish(segment)
             segments.append(segment)
-        segments[-1].seal(None)
+        segments[-1].finish(None)
         return segments
 
     def _event_loop(self) -> "EventLoop":
@@ -93,19 +94,19 @@ class Run:
             self._started = True
             self._reserve(1)
             self._held += [
-                Demand("concurrency", self._threads),
-                *map(_core.Attendance, self._arenas),
+                LimitIncrease("concurrency", self._threads),
+                *map(_core.HelperRequest, self._arenas),
             ]
             if is_async or any(stage.is_async for stage in plan.stages):
                 from pytbbobs._pipeline.event_loop import EventLoop
 
                 self._loop = EventLoop(loop)
             for segment, generator in zip(self._segments[1:], self._generators, strict=True):
-                segment.feeder.start(generator)
+                segment.input.start(generator)
             if is_async:
-                first.feeder.start(self._event_loop().read(source, STARVED, first.wake))
+                first.input.start(self._event_loop().read(source, NOT_READY, first.wake))
             elif type(source) in (list, tuple, range):
-                start_source(first.feeder, source)
+                start_source(first.input, source)
             else:
                 self._reader = threading.Thread(
                     target=plan.variables.copy().run,
@@ -117,9 +118,9 @@ class Run:
 
     def _reserve(self, count: int) -> None:
         """Keeps the graph from counting as idle between items."""
-        with self.graph._lock:
-            self.graph._async_reservations = count
-            self.graph._update_reservations()
+        with self._graph.lock:
+            self._graph.async_reservations = count
+            self._graph.update_reservations()
 
     def _read_source(self) -> None:
         first = self._segments[0]
@@ -127,32 +128,32 @@ class Run:
             iterator = iter(self._plan.source)
         except BaseException as exception:
             first.failure = exception
-            first.head._fail(None, exception)
+            first.head.fail(None, exception)
             return
         try:
-            first.feeder.pump(iterator)
+            first.input.read_on_this_thread(iterator)
         finally:
             if isinstance(iterator, Generator):
                 iterator.close()
 
     def results(self) -> Generator[Any, None, None]:
-        last, patience = self._segments[-1], IN_FULL
+        last, timeouts = self._segments[-1], IN_FULL
         try:
             self._start(None)
-            yield from last.outlet
+            yield from last.output
             self._finish()
         except GeneratorExit:
-            patience = AFTER_BREAK
+            timeouts = AFTER_BREAK
             raise
         except Exception:
-            patience = AFTER_FAILURE
+            timeouts = AFTER_FAILURE
             raise
         except BaseException:
-            patience = AFTER_INTERRUPT
+            timeouts = AFTER_INTERRUPT
             raise
         finally:
             self.close()
-            self.wait(patience)
+            self.wait(timeouts)
 
     async def async_results(self) -> AsyncGenerator[Any, None]:
         import asyncio
@@ -163,12 +164,12 @@ class Run:
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 loop.call_soon_threadsafe(ready.set)
 
-        self.graph._core.keep(wake)
+        self._graph.core.keep(wake)
         try:
             self._start(loop)
             turn_ends = 0.0
             while (item := last.poll(wake)) is not END:
-                if item is STARVED:
+                if item is NOT_READY:
                     await ready.wait()
                     ready.clear()
                     continue
@@ -183,7 +184,7 @@ class Run:
             await self.wait_async(AFTER_FAILURE)
 
     def _finish(self) -> None:
-        """The outlet has ended: because all is done, or after a failure or a cancellation."""
+        """The output has ended: because all is done, or after a failure or a cancellation."""
         if self.graph.is_cancelled():
             for exception in self.graph.errors:
                 if not isinstance(exception, Exception):
@@ -203,39 +204,39 @@ class Run:
         if cancel:
             self.graph.cancel()
         for segment in self._segments:
-            segment.feeder.stop()
+            segment.input.stop()
         if self._loop:
             self._loop.close()
         if not self._started and isinstance(self._plan.source, Generator):
             self._plan.source.close()
         self._reserve(0)
-        self.graph._when_idle(self._release)
+        self._graph.when_idle.add(self._release)
 
     def _release(self) -> None:
         try:
             self._held.clear()
             for segment in self._segments:
-                segment.outlet.discard()
+                segment.output.discard()
             for generator in self._generators:
                 generator.close()
         finally:
             self._stopped.set()
 
-    def wait(self, patience: Patience) -> None:
-        if _core.stopped() or self.graph._core.is_running_here():
+    def wait(self, timeouts: Timeouts) -> None:
+        if _core.stopped() or self._graph.core.is_running_here():
             return
-        for_stages, for_source = patience
+        for_stages, for_source = timeouts
         self._stopped.wait(for_stages)
         for thread in (self._reader, self._loop.thread if self._loop else None):
             if thread and thread.ident and thread is not threading.current_thread():
-                blocked = thread is not self._reader or self._segments[0].feeder.is_reading()
+                blocked = thread is not self._reader or self._segments[0].input.is_reading()
                 thread.join(for_source if blocked else 1.0)
 
-    async def wait_async(self, patience: Patience) -> None:
+    async def wait_async(self, timeouts: Timeouts) -> None:
         import asyncio
 
         if self._loop and not self._loop.thread and self._loop.tasks:
-            await asyncio.wait(set(self._loop.tasks), timeout=patience[0])
+            await asyncio.wait(set(self._loop.tasks), timeout=timeouts[0])
         reading = self._reader is not None and self._reader.is_alive()
         if not _core.stopped() and (reading or not self._stopped.wait(0)):
-            await asyncio.to_thread(self.wait, patience)
+            await asyncio.to_thread(self.wait, timeouts)

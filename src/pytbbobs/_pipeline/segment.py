@@ -1,4 +1,4 @@
-"""A segment is a feeder, the stages that map one item to at most one, and an outlet."""
+"""A segment is an input, the stages that give at most one item for one, and an output."""
 
 import contextvars
 import itertools
@@ -6,127 +6,141 @@ from collections.abc import AsyncIterable, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
-from pytbbobs._live_arena import LiveArena
-from pytbbobs._native import Native
+from pytbbobs._arenas.state import ArenaState
 from pytbbobs._pipeline.plan import Stage
+from pytbbobs._tasks.native import Native
 from pytbbobs.flow._body_nodes import describe_concurrency
 from pytbbobs.flow._errors import Failure
 from pytbbobs.flow._graph import Graph
-from pytbbobs.flow._node import SOURCE_PRIORITY, InputPort, Node, make_edge
+from pytbbobs.flow._node import SOURCE_PRIORITY, InputPort, Node, init_node, make_edge, set_ports
 
 if TYPE_CHECKING:
     from pytbbobs._pipeline.event_loop import EventLoop
 
-STARVED = object()
+NOT_READY = object()
 END = object()
 
 
-class _Part(Node[Any, Any]):
-    _kind = "stage"
+class _StageNode:
+    """A stage's node, and what happens when the stage raises."""
 
     def __init__(self, segment: "Segment", name: str | None, stage: Stage | None = None) -> None:
-        function = stage.function if stage else None
-        self._kind = stage.kind if stage else "source"  # type: ignore[misc]
-        super().__init__(segment.graph, name, function)
+        kind, function = (stage.kind, stage.function) if stage else ("source", None)
+        self.public: Node[Any, Any] = _new_node(segment.graph, kind, name, function)
+        self.state = self.public._pytbbobs
+        self.state.on_failure = self.fail
         self._segment = segment
         self._on_error = stage.on_error if stage else None
 
-    def _fail(self, message: object, exception: BaseException) -> BaseException | None:
+    def fail(self, message: object, exception: BaseException) -> BaseException | None:
         """Returns the exception that ends the pipeline, or None if on_error has dealt with it."""
         if self._on_error is not None and isinstance(exception, Exception):
             try:
-                self._on_error(Failure(message, exception, self))
+                self._on_error(Failure(message, exception, self.public))
                 return None
             except BaseException as second:
                 if second is not exception and second.__context__ is None:
                     object.__setattr__(second, "__context__", exception)  # it may be frozen
                 exception = second
-                self._add_note(exception, "on_error of stage")
+                self.state.add_note(exception, "on_error of stage")
         if isinstance(exception, StopIteration | StopAsyncIteration):
             # Raised from an iterator, it would pass for the end of the results.
             cause, exception = exception, RuntimeError(f"a stage raised {exception!r}")
             exception.__cause__ = cause
-        self._add_note(exception, "stage")
+        self.state.add_note(exception, "stage")
         if not isinstance(exception, Exception):
-            self.graph._fail(exception)
+            self.state.graph.fail(exception)
             return None
-        self.graph._failures.seen = True  # it is the consumer's, like the results around it
-        self.graph._failures.add(exception)
-        self._segment.feeder.stop()
+        self.state.graph.failures.seen = True  # it is the consumer's, like the results around it
+        self.state.graph.failures.add(exception)
+        self._segment.input.stop()
         return exception
 
 
-class _Outlet(Node[Any, Any]):
-    _kind = "results"
+def _new_node(graph: Graph, kind: str, name: str | None, body: object = None) -> Node[Any, Any]:
+    node: Node[Any, Any] = Node.__new__(Node)
+    init_node(node, graph, kind, name, body)
+    return node
 
 
 class Segment:
     def __init__(
         self,
         graph: Graph,
-        credits: int,
+        tokens: int,
         ordered: bool,
         loop: Callable[[], "EventLoop"],
         variables: contextvars.Context,
         *,
         name: str | None,
         stage: Stage | None = None,
-        live: LiveArena | None = None,
+        arena: ArenaState | None = None,
     ) -> None:
-        self.graph, self._loop = graph, loop
+        self.graph, self._graph, self._loop = graph, graph._pytbbobs, loop
         self.failure: BaseException | None = None  # ends the segment after its last item
-        self.head = self._tail = head = _Part(self, name, stage)
-        head._concurrency = 1
-        # A later feeder ranks with the later stages, so that items leave before more come in.
-        priority = len(graph._nodes) if stage else SOURCE_PRIORITY
-        settings = head._settings(1, priority, live=live, variables=variables)
-        self.feeder: _core.Feeder = head._build(graph._core.add_feeder, settings, credits, STARVED)
-        head._one_out()
-        self.outlet = graph._core.add_outlet(self.feeder, ordered)
+        self.head = self._tail = head = _StageNode(self, name, stage)
+        head.state.concurrency = 1
+        # A later input ranks with the later stages, so that items leave before more come in.
+        priority = len(self._graph.nodes) if stage else SOURCE_PRIORITY
+        settings = head.state.settings(1, priority, arena=arena, variables=variables)
+        self.input = head.state.build(
+            _core.add_segment_input, self._graph.core, settings, tokens, NOT_READY
+        )
+        set_ports(head.public, inputs=())
+        self.output = _core.add_segment_output(self.input, ordered)
 
-    def add(self, stage: Stage, concurrency: int, live: LiveArena | None) -> _Part:
-        part = _Part(self, stage.name, stage)
-        part._concurrency, part._detail = concurrency, describe_concurrency(concurrency)
-        core, function = self.graph._core, stage.function
+    def add(self, stage: Stage, concurrency: int, arena: ArenaState | None) -> _StageNode:
+        node = _StageNode(self, stage.name, stage)
+        state = node.state
+        state.concurrency, state.detail = concurrency, describe_concurrency(concurrency)
+        core, function = self._graph.core, stage.function
         filters = stage.kind == "filter"
-        settings = part._settings(
+        settings = state.settings(
             1 if stage.is_async else concurrency,
-            len(self.graph._nodes),
-            live=live,
+            len(self._graph.nodes),
+            arena=arena,
             variables=stage.variables,
         )
         if isinstance(function, Native):
-            part._build(core.add_native, settings, function._as_body(filters=filters), filters)
+            state.build(
+                core.add_native, settings, function._pytbbobs.as_body(filters=filters), filters
+            )
             core.keep(function)
         elif stage.is_async:
-            hand_over = self._deferred(part, stage, concurrency)
-            part._build(core.add_call, settings, hand_over, _core.Style.deferred)
+            hand_over = self._deferred(node, stage, concurrency)
+            state.build(core.add_call, settings, hand_over, _core.Style.deferred)
         else:
-            body = _opening(function, concurrency > 1) if stage.kind == "flat_map" else function
+            body = (
+                _starting_iterable(function, concurrency > 1)
+                if stage.kind == "flat_map"
+                else function
+            )
             style = _core.Style.filter if filters else _core.Style.map
-            part._build(core.add_call, settings, body, style)
-        part._one_in_one_out()
-        self.outlet.add_stage(part._cores[0])
-        make_edge(self._tail, part)
-        self._tail = part
-        return part
+            state.build(core.add_call, settings, body, style)
+        set_ports(node.public)
+        self.output.add_stage(state.cores[0])
+        make_edge(self._tail.public, node.public)
+        self._tail = node
+        return node
 
-    def seal(self, successor: "Segment | None") -> None:
-        """Connects the last stage to the outlet, which the next segment or the consumer reads."""
+    def finish(self, successor: "Segment | None") -> None:
+        """Connects the last stage to the output, which the next segment or the consumer reads."""
         if successor:
             self._successor = successor
-            node: Node[Any, Any] = successor.head
-            self.outlet.resume_when_ready(successor.feeder)
+            reader = successor.head.public
+            self.output.resume_when_ready(successor.input)
         else:
-            node = _Outlet(self.graph, None)
-        node._cores.append(self.outlet)
-        make_edge(self._tail, InputPort(node, self.outlet.input(0)))
+            reader = _new_node(self.graph, "results", None)
+        reader._pytbbobs.cores.append(self.output)
+        make_edge(self._tail.public, InputPort(reader, self.output.input(0)))
 
-    def _deferred(self, part: _Part, stage: Stage, concurrency: int) -> Callable[[Any, int], None]:
+    def _deferred(
+        self, node: _StageNode, stage: Stage, concurrency: int
+    ) -> Callable[[Any, int], None]:
         import asyncio
 
         slots = asyncio.Semaphore(concurrency)
-        core, function = part._cores, stage.function
+        core, function = node.state.cores, stage.function
 
         async def apply(item: object) -> tuple[object, bool]:
             result = function(item)
@@ -146,10 +160,10 @@ class Segment:
                 if self._loop().is_closed():
                     return
                 core[0].count_failure()
-                result = part._fail(item, exception)
+                result = node.fail(item, exception)
                 kept = failed = result is not None
             if not _core.stopped():
-                self.outlet.complete(core[0], position, result, kept, failed)
+                self.output.complete(core[0], position, result, kept, failed)
 
         return lambda item, position: self._loop().start(run, item, position)
 
@@ -163,18 +177,18 @@ class Segment:
             arrived.set()
             self._successor.wake()
 
-        items = self._loop().read(source, STARVED, wake)
+        items = self._loop().read(source, NOT_READY, wake)
         next(items)
         await arrived.wait()
         return items
 
     def wake(self) -> None:
-        """Unlike the feeder's own bound method, this keeps the graph alive."""
-        self.feeder.wake()
+        """Unlike the input's own bound method, this keeps the graph alive."""
+        self.input.wake()
 
     def poll(self, callback: Callable[[], object] | None = None) -> Any:
-        """The next result, STARVED or END. A failure is raised in its turn."""
-        item = self.outlet.poll(STARVED, END, callback)
+        """The next result, NOT_READY or END. A failure is raised in its turn."""
+        item = self.output.poll(NOT_READY, END, callback)
         if item is END and self.failure is not None:
             raise self.failure
         return item
@@ -190,7 +204,7 @@ class Segment:
     def batches(self, upstream: "Segment", size: int) -> Generator[Any, None, None]:
         batch = []
         for item in self._inputs(upstream):
-            if item is STARVED:
+            if item is NOT_READY:
                 yield item
                 continue
             batch.append(item)
@@ -201,9 +215,9 @@ class Segment:
         if batch:
             yield batch
 
-    def expansions(self, upstream: "Segment", part: _Part) -> Generator[Any, None, None]:
+    def expansions(self, upstream: "Segment", node: _StageNode) -> Generator[Any, None, None]:
         for opened in self._inputs(upstream):
-            if opened is STARVED:
+            if opened is NOT_READY:
                 yield opened
                 continue
             item, first, rest = opened
@@ -212,23 +226,25 @@ class Segment:
                     yield first.pop()
                 yield from rest
             except Exception as exception:
-                part._cores[0].count_failure()
-                self.failure = part._fail(item, exception)
+                node.state.cores[0].count_failure()
+                self.failure = node.fail(item, exception)
                 if self.failure is not None:
                     return
             del opened, item, rest
 
 
-def _opening(function: Callable[[Any], Any], in_parallel: bool) -> Callable[[Any], object]:
+def _starting_iterable(
+    function: Callable[[Any], Any], in_parallel: bool
+) -> Callable[[Any], object]:
     """A generator does nothing until it is read, so its first item is read in parallel too."""
 
-    def open_expansion(item: object) -> object:
+    def start_iterable(item: object) -> object:
         rest = iter(function(item))
         if isinstance(rest, Generator):
             rest = _in_one_context(rest, contextvars.copy_context())
         return item, list(itertools.islice(rest, in_parallel)), rest
 
-    return open_expansion
+    return start_iterable
 
 
 def _in_one_context(

@@ -11,7 +11,7 @@ from collections.abc import Collection
 from types import FrameType
 from typing import Any
 
-_PACKAGE = os.path.dirname(__file__) + os.sep
+_PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
 
 def integer(name: str, value: Any) -> int:

@@ -2,7 +2,8 @@
 
 import weakref
 
-from pytbbobs import _core, _process
+from pytbbobs import _core
+from pytbbobs._runtime import process
 
 _unseen: "weakref.WeakValueDictionary[int, Failures]" = weakref.WeakValueDictionary()
 
@@ -55,4 +56,4 @@ def _report_all() -> None:
             failures.report_if_unseen()
 
 
-_process.before_exit.append(_report_all)
+process.before_exit.append(_report_all)

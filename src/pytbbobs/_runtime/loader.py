@@ -47,7 +47,7 @@ def _load() -> None:
     try:
         importlib.import_module("pytbbobs._core")
     except ImportError as error:
-        if "tbb" not in str(error).replace("pytbbobs", ""):
+        if error.path is None or "tbb" not in str(error).replace("pytbbobs", ""):
             raise
         if already_loaded:
             raise ImportError(
@@ -57,7 +57,7 @@ def _load() -> None:
             ) from error
         raise ImportError(
             f"pytbbobs found no {_SONAME} as new as the one it was built against. Run "
-            "`pip install -U tbb` in this environment. `pip install --target` discards that "
+            "`pip install -U 'tbb<2024'` in this environment. `pip install --target` discards that "
             "package's libraries, so use a virtual environment, or name a folder that has them "
             "in LD_LIBRARY_PATH"
         ) from error

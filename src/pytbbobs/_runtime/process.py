@@ -27,7 +27,7 @@ def _shut_down() -> None:
         while before_exit and not _core.stopped():
             before_exit.pop()()
     finally:
-        _core.close_exit_gate()
+        _core.stop_for_exit()
 
 
 _core.start(threading.main_thread().ident or 0, _follow_tracing_hooks, lambda: None)

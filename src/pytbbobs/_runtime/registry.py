@@ -5,23 +5,23 @@ from typing import Any, Protocol
 
 
 class Described(Protocol):
-    def _describe(self) -> dict[str, Any]: ...
+    def describe(self) -> dict[str, Any]: ...
 
 
 _MOST_REMEMBERED = 10_000
 
 _living: "weakref.WeakValueDictionary[int, Described]" = weakref.WeakValueDictionary()
-_departed: list[dict[str, Any]] | None = None
+_deleted: list[dict[str, Any]] | None = None
 
 
 def add(subject: Described) -> None:
     _living[id(subject)] = subject
 
 
-def depart(subject: Described) -> None:
-    departed = _departed
-    if departed is not None and len(departed) < _MOST_REMEMBERED:
-        departed.append(subject._describe())
+def note_deleted(subject: Described) -> None:
+    deleted = _deleted
+    if deleted is not None and len(deleted) < _MOST_REMEMBERED:
+        deleted.append(subject.describe())
 
 
 def living() -> list[Described]:
@@ -29,13 +29,13 @@ def living() -> list[Described]:
 
 
 def start_remembering() -> None:
-    global _departed
-    _departed = []
+    global _deleted
+    _deleted = []
 
 
 def stop_remembering() -> list[dict[str, Any]]:
     """Describes everything that has been alive since the start."""
-    global _departed
+    global _deleted
     alive = living()
-    departed, _departed = _departed or [], None
-    return departed + [subject._describe() for subject in alive]
+    deleted, _deleted = _deleted or [], None
+    return deleted + [subject.describe() for subject in alive]

@@ -15,11 +15,19 @@ from concurrent.futures._base import PENDING
 from concurrent.futures.thread import BrokenThreadPool
 from typing import Any, ParamSpec, TypeVar
 
-from pytbbobs import _checks, _core, _process
-from pytbbobs._arena import TaskArena, check_arena, own_arena, warn_if_too_few_slots
-from pytbbobs._control import Demand, default_limit, when_workers_vanish
-from pytbbobs.flow._graph import Graph
-from pytbbobs.flow._node import Node
+from pytbbobs import _core
+from pytbbobs._arenas.arena import (
+    TaskArena,
+    activate,
+    check_arena,
+    own_arena,
+    public_arena,
+    warn_if_too_few_slots,
+)
+from pytbbobs._arenas.control import LimitIncrease, default_limit, when_workers_vanish
+from pytbbobs._runtime import checks, process, registry
+from pytbbobs._runtime.subclassing import HasState
+from pytbbobs._tasks.idle import IdleCallbacks
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -73,34 +81,46 @@ class _Future(Future[R]):
         return Future.exception(self, timeout)
 
 
-class _Pool(Node[Any, None]):
+class _Pool:
     """A node whose messages are tickets for tasks. It outlives its executor until they are done."""
-
-    _kind = "executor"
 
     def __init__(
         self,
         arena: TaskArena,
         workers: int,
-        demand: Demand | None,
+        demand: LimitIncrease | None,
         initialize: Callable[[], object] | None,
     ) -> None:
-        super().__init__(Graph(arena, "executor"), "tasks")
+        self.arena = activate(arena)
         self._concurrency = workers
         self._demand, self._initialize = demand, initialize
         self._initialized = threading.local()
         self._unstarted: dict[int, _Task] = {}
         self._tickets = itertools.count()
-        self._lock = threading.RLock()
+        self._lock = threading.RLock()  # keeps submitting apart from shutting down
         self._is_shut_down = self._is_broken = False
         self._drained = _core.Latch()
-        core = self.graph._core
+        core = self._graph = _core.Graph.create(self.arena)
+        self._when_idle = IdleCallbacks(core)
         core.isolates_bodies = True
         self._is_running_here = core.is_running_here
         self.find_threads()
-        node = self._build(core.add_call, self._settings(workers), self._run, _core.Style.consume)
+        settings = _core.BodySettings(
+            None, workers, 0, False, contextvars.copy_context(), self._fail
+        )
+        node = self._node = core.add_call(settings, self._run, _core.Style.consume)
         self._put = node.input(0).put
         _pools[id(self)] = self
+        registry.add(self)
+
+    def describe(self) -> dict[str, Any]:
+        node = {"ids": [self._node.id], "name": "tasks", "kind": "executor", "detail": ""}
+        nodes = [{**node, "concurrency": self._concurrency}]
+        return {"type": "graph", "name": "executor", "nodes": nodes, "edges": []}
+
+    def __del__(self) -> None:
+        if hasattr(self, "_put") and _core and not _core.stopped():
+            registry.note_deleted(self)
 
     def submit(
         self, fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -118,16 +138,16 @@ class _Pool(Node[Any, None]):
         return future
 
     def find_threads(self) -> None:
-        """Nobody waits in the arena, so stand-ins fill the slots that workers cannot."""
-        when = _core.Attend.if_workerless if self._demand else _core.Attend.always
-        self.graph._core.attend_while_busy(when)
+        """Nobody waits in the arena, so helper threads fill the slots that workers cannot."""
+        when = _core.UseHelpers.if_workerless if self._demand else _core.UseHelpers.always
+        self._graph.use_helpers_while_busy(when)
 
     def before_wait(self, ticket: int, timeout: float | None) -> None:
         if self._is_running_here():
             if timeout is None:
                 self._run(ticket)
         elif self._demand is None:
-            self.graph._live.require_spare_slot()
+            self.arena.require_free_slot()
 
     def _run(self, ticket: int) -> None:
         if self._initialize and not hasattr(self._initialized, "done"):
@@ -187,12 +207,12 @@ class _Pool(Node[Any, None]):
                 future.cancel()
                 future.set_running_or_notify_cancel()
         if first_time:
-            self.graph._when_idle(self._finish)
+            self._when_idle.add(self._finish)
         if wait:
             if self._is_running_here():
                 raise RuntimeError("a task cannot wait for its own executor: pass wait=False")
-            if not self.graph._core.idle():
-                self.graph._live.require_spare_slot()
+            if not self._graph.idle():
+                self.arena.require_free_slot()
             self._drained.wait(None)
 
     def _finish(self) -> None:
@@ -218,13 +238,13 @@ def _finish_all() -> None:
 
 
 when_workers_vanish.append(_find_threads)
-_process.before_exit.append(_finish_all)
+process.before_exit.append(_finish_all)
 # Where ThreadPoolExecutor finishes: before atexit handlers, and in multiprocessing's children too.
 with contextlib.suppress(RuntimeError):  # imported during exit
     threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
 
 
-class ArenaExecutor(Executor):
+class ArenaExecutor(HasState, Executor):
     """Takes the place of ThreadPoolExecutor, with the tasks run in an arena.
 
     Without an arena it makes its own, and `max_workers` tasks run at once even on fewer CPUs.
@@ -244,25 +264,25 @@ class ArenaExecutor(Executor):
     ) -> None:
         check_arena(arena)
         if initializer is not None:
-            _checks.function("initializer", initializer)
+            checks.function("initializer", initializer)
         if max_workers is None:
             max_workers = arena.max_concurrency() if arena else min(32, default_limit() + 4)
-        self._max_workers = _checks.within("max_workers", max_workers, 1)  # Dask reads this
+        self._max_workers = checks.within("max_workers", max_workers, 1)  # Dask reads this
         demand = None
         if arena is None:
-            demand = Demand("max_workers", self._max_workers)
+            demand = LimitIncrease("max_workers", self._max_workers)
             arena = own_arena(self._max_workers, 0, thread_name_prefix or "executor")
         else:
             warn_if_too_few_slots("max_workers", self._max_workers, arena)
         arguments = tuple(initargs)
         initialize = (lambda: initializer(*arguments)) if initializer is not None else None
-        self._pool = _Pool(arena, self._max_workers, demand, initialize)
-        weakref.finalize(self, self._pool.shut_down, False, False).atexit = False
+        self._pytbbobs = _Pool(arena, self._max_workers, demand, initialize)
+        weakref.finalize(self, self._pytbbobs.shut_down, False, False).atexit = False
 
     @property
     def arena(self) -> TaskArena:
         """The arena in which the tasks run, for observers."""
-        return self._pool.graph.arena
+        return public_arena(self._pytbbobs.arena)
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Schedules `fn(*args, **kwargs)` in a copy of the caller's context variables.
@@ -270,7 +290,7 @@ class ArenaExecutor(Executor):
         Tasks start in this order. From inside one, an untimed `result()` of a task that has not
         started runs it on the spot.
         """
-        return self._pool.submit(fn, args, kwargs)
+        return self._pytbbobs.submit(fn, args, kwargs)
 
     def map(
         self,
@@ -282,7 +302,7 @@ class ArenaExecutor(Executor):
     ) -> Iterator[R]:
         """Yields `fn`'s results in order. With `buffersize`, only that many are submitted ahead."""
         if buffersize is not None:
-            buffersize = _checks.within("buffersize", buffersize, 1)
+            buffersize = checks.within("buffersize", buffersize, 1)
         deadline = None if timeout is None else time.monotonic() + timeout
         submitted = (self.submit(fn, *args) for args in zip(*iterables, strict=False))
         futures = collections.deque(itertools.islice(submitted, buffersize))
@@ -301,7 +321,7 @@ class ArenaExecutor(Executor):
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         """Refuses new tasks, and optionally cancels the unstarted ones and waits for the rest."""
-        self._pool.shut_down(wait, cancel_futures)
+        self._pytbbobs.shut_down(wait, cancel_futures)
 
     def __repr__(self) -> str:
         return f"<pytbbobs.ArenaExecutor max_workers={self._max_workers}>"

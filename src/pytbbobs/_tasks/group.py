@@ -1,24 +1,18 @@
 """Task groups and parallel_for."""
 
-import enum
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self
 
-from pytbbobs import _checks, _core
-from pytbbobs._arena import TaskArena, check_arena, live_or_current
-from pytbbobs._failures import Failures, add_note
-from pytbbobs._live_arena import LiveArena
-from pytbbobs._native import Native
+from pytbbobs import _core
+from pytbbobs._arenas.arena import TaskArena, check_arena, state_or_current
+from pytbbobs._arenas.state import ArenaState
+from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
+from pytbbobs._runtime import checks
+from pytbbobs._runtime.failures import Failures, add_note
+from pytbbobs._tasks.native import Native
 
 P = ParamSpec("P")
-
-
-class TaskGroupStatus(enum.StrEnum):
-    """How a group's tasks ended."""
-
-    complete = "complete"
-    canceled = "canceled"
 
 
 class _Round(Failures):
@@ -28,69 +22,42 @@ class _Round(Failures):
         super().__init__("a TaskGroup that nobody waited for")
         self.used = False
         self.cancelled = False
-        self.told: set[int] = set()
+        self.waiters: set[int] = set()
 
 
-class TaskGroup:
-    """Tasks that are waited for, or cancelled, together. It can be used again after a wait.
-
-    With no arena, each task runs in the arena of the thread that starts it. `with` waits at the
-    end, and cancels first if the block raises.
-    """
-
-    def __init__(self, arena: TaskArena | None = None) -> None:
-        check_arena(arena)
+class _GroupState:
+    def __init__(self, arena: TaskArena | None) -> None:
         self._arena = arena
-        self._core = _core.Group.create()
-        self._lock = threading.RLock()
+        self.core = _core.Group.create()
+        self._lock = threading.RLock()  # guards the change from one round to the next
         self._round = self._previous = _Round()
 
-    def run(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Starts a task. In an arena without a worker, it runs once somebody waits."""
-        self._start(fn, args, kwargs, False)
-
-    def enqueue(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Starts a task behind the arena's other work; oneTBB lends a thread if there is none."""
-        self._start(fn, args, kwargs, True)
-
-    def _start(
+    def start(
         self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], enqueued: bool
     ) -> None:
-        _checks.function("fn", fn)
+        checks.function("fn", fn)
         self._round.used = True
-        self._core.run(live_or_current(self._arena), fn, args, kwargs, self._fail, enqueued, True)
+        self.core.run(state_or_current(self._arena), fn, args, kwargs, self.fail, enqueued, True)
 
-    def _fail(self, exception: BaseException) -> None:
+    def fail(self, exception: BaseException) -> None:
         with self._lock:
             self._round.add(exception)
             self.cancel()
 
     def cancel(self) -> None:
-        """Skips the tasks that have not started, until the end of the next wait."""
         self._round.used = True
-        self._core.cancel()
+        self.core.cancel()
 
-    def is_cancelled(self) -> bool:
-        """Whether the group has been cancelled, or a task has raised, since the last wait."""
-        return self._core.cancelled()
-
-    def wait(self, timeout: float | None = None) -> TaskGroupStatus:
-        """Waits for every task, and raises the first exception that any raised.
-
-        TimeoutError leaves the tasks running.
-        """
-        return self._wait(_checks.seconds_or_none("timeout", timeout), None)
-
-    def _wait(self, timeout: float | None, preferred: LiveArena | None) -> TaskGroupStatus:
+    def wait(self, timeout: float | None, preferred: ArenaState | None) -> TaskGroupStatus:
         awaited = self._round
         # A thread that comes just after another's wait has returned learns the same outcome.
-        if not awaited.used and threading.get_ident() not in self._previous.told:
+        if not awaited.used and threading.get_ident() not in self._previous.waiters:
             awaited = self._previous
         finished = False
         try:
-            finished = self._core.wait(timeout, preferred, False)
+            finished = self.core.wait(timeout, preferred, False)
         finally:
-            if finished := finished or (not _core.stopped() and self._core.idle()):
+            if finished := finished or (not _core.stopped() and self.core.idle()):
                 self._end(awaited)
         if not finished:
             raise TimeoutError(f"the task group was still running after {timeout} seconds")
@@ -99,15 +66,60 @@ class TaskGroup:
 
     def _end(self, awaited: _Round) -> None:
         with self._lock:
-            awaited.told.add(threading.get_ident())
+            awaited.waiters.add(threading.get_ident())
             if awaited is not self._round:
                 return
-            awaited.cancelled = self._core.cancelled()
-            self._core.uncancel()
+            awaited.cancelled = self.core.cancelled()
+            self.core.uncancel()
             self._previous, self._round = awaited, _Round()
             if len(awaited.exceptions) > 1:
                 first, second, *rest = awaited.exceptions
                 add_note(first, f"{1 + len(rest)} more of the group's tasks failed, as {second!r}")
+
+    def abandon(self) -> None:
+        """Cancels and waits, for a caller that has an exception of its own to raise."""
+        awaited = self._round
+        self.cancel()
+        self.core.wait(None, None, False)
+        self._end(awaited)
+        awaited.report_if_unseen()
+
+
+class TaskGroup(BaseTaskGroup):
+    """Tasks that are waited for, or cancelled, together. It can be used again after a wait.
+
+    With no arena, each task runs in the arena of the thread that starts it. `with` waits at the
+    end, and cancels first if the block raises.
+    """
+
+    _pytbbobs: _GroupState
+
+    def __init__(self, arena: TaskArena | None = None) -> None:
+        check_arena(arena)
+        self._pytbbobs = _GroupState(arena)
+
+    def run(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Starts a task. In an arena without a worker, it runs once somebody waits."""
+        self._pytbbobs.start(fn, args, kwargs, False)
+
+    def enqueue(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+        """Starts a task behind the arena's other work; oneTBB lends a thread if there is none."""
+        self._pytbbobs.start(fn, args, kwargs, True)
+
+    def cancel(self) -> None:
+        """Skips the tasks that have not started, until the end of the next wait."""
+        self._pytbbobs.cancel()
+
+    def is_cancelled(self) -> bool:
+        """Whether the group has been cancelled, or a task has raised, since the last wait."""
+        return self._pytbbobs.core.cancelled()
+
+    def wait(self, timeout: float | None = None) -> TaskGroupStatus:
+        """Waits for every task, and raises the first exception that any raised.
+
+        TimeoutError leaves the tasks running.
+        """
+        return self._pytbbobs.wait(checks.seconds_or_none("timeout", timeout), None)
 
     def __enter__(self) -> Self:
         return self
@@ -116,14 +128,10 @@ class TaskGroup:
         if exception is None:
             self.wait()
         elif not _core.stopped():
-            awaited = self._round
-            self.cancel()
-            self._core.wait(None, None, False)
-            self._end(awaited)
-            awaited.report_if_unseen()
+            self._pytbbobs.abandon()
 
     def __repr__(self) -> str:
-        return f"<pytbbobs.TaskGroup {'idle' if self._core.idle() else 'running'}>"
+        return f"<pytbbobs.TaskGroup {'idle' if self._pytbbobs.core.idle() else 'running'}>"
 
 
 def parallel_for(
@@ -136,19 +144,20 @@ def parallel_for(
     """
     if not isinstance(indexes, range):
         raise TypeError(f"parallel_for takes a range, not {indexes!r}")
-    grainsize = _checks.within("grainsize", grainsize, 1, 2**63 - 1)
+    grainsize = checks.within("grainsize", grainsize, 1, 2**63 - 1)
     if isinstance(body, Native):
-        run = body._over(indexes)
+        run = body._pytbbobs.over(indexes)
     else:
-        _checks.function("body", body)
+        checks.function("body", body)
 
         def run(begin: int, end: int) -> None:
             body(indexes[begin:end])
 
     if not indexes:
         return
-    live = live_or_current(None)
+    arena = state_or_current(None)
     # Enough parts to even out the load, and few enough that a call for each costs nothing.
-    grainsize = max(grainsize, len(indexes) // (16 * live.concurrency))
+    grainsize = max(grainsize, len(indexes) // (16 * arena.concurrency))
     with TaskGroup() as group:
-        group._core.run_range(live, run, group._fail, len(indexes), grainsize)
+        state = group._pytbbobs
+        state.core.run_range(arena, run, state.fail, len(indexes), grainsize)

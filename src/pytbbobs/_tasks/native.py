@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytbbobs import _core
+from pytbbobs._runtime.subclassing import HasState
 
 _SUPPORTED = (
     "the supported signatures are R(int64), R(float64) and R(T*, int64), where R is int64, "
@@ -101,8 +102,8 @@ def _prototype(function: Any) -> _Prototype:
     )
 
 
-class Native:
-    """A C function that runs as a body without the GIL. Made by `flow.native`."""
+class _CheckedFunction:
+    """A C function whose signature is one that we can call."""
 
     def __init__(self, function: object) -> None:
         address, result, arguments = _prototype(function)
@@ -124,21 +125,20 @@ class Native:
                 shown = [re.sub(r"^\w\b", lambda m: names.get(m[0], m[0]), c) for c in arguments]
                 signature = f"{names.get(result, result)}({', '.join(shown)})"
                 raise TypeError(f"{signature} cannot be a native body; {_SUPPORTED}")
-        self.__name__: str = getattr(function, "__name__", "native")
         self._owner = function
         self._takes, self._returns_value = takes, result != "v"
         self._core = _core.NativeFunction(
             address, takes, _RETURNS.index(result), formats, item_size
         )
 
-    def _as_body(self, *, filters: bool = False) -> _core.NativeFunction:
+    def as_body(self, *, filters: bool = False) -> _core.NativeFunction:
         if self._takes == _BOUNDS:
             raise TypeError(f"void(int64, int64) is for parallel_for only; {_SUPPORTED}")
         if filters and not self._returns_value:
             raise TypeError("a native filter must return int64 or float64, zero to discard")
         return self._core
 
-    def _over(self, indexes: range) -> Callable[[int, int], None]:
+    def over(self, indexes: range) -> Callable[[int, int], None]:
         if self._takes not in (_INTEGER, _BOUNDS):
             raise TypeError(
                 "a native body of parallel_for takes an int64 index, or an int64 begin and end"
@@ -148,6 +148,14 @@ class Native:
         if not fits_int64(indexes):
             raise OverflowError(f"{indexes} does not fit in int64")
         return lambda begin, end: self._core.run_indexes(indexes[begin], indexes.step, end - begin)
+
+
+class Native(HasState):
+    """A C function that runs as a body without the GIL. Made by `flow.native`."""
+
+    def __init__(self, function: object) -> None:
+        self._pytbbobs = _CheckedFunction(function)
+        self.__name__: str = getattr(function, "__name__", "native")
 
     def __repr__(self) -> str:
         return f"<pytbbobs.flow.Native {self.__name__}>"

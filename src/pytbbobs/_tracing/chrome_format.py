@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from pytbbobs._files import StrPath
-from pytbbobs._tracing.timeline import Call, GilWait, Mark, Stay, Timeline
+from pytbbobs._runtime.files import StrPath
+from pytbbobs._tracing.timeline import ArenaSpan, Call, GilWait, Mark, Timeline
 
 FORMAT_VERSION = 1
 
@@ -51,10 +51,10 @@ def _events(timeline: Timeline) -> Iterator[str]:
         yield json.dumps(
             {"ph": "M", "pid": 1, "tid": thread, "name": "thread_name", "args": {"name": name}}
         )
-    for stay in timeline.stays:
-        args = f'"arena":{stay.arena},"slot":{stay.slot},"cpu":{stay.cpu},'
-        args += f'"is_worker":{json.dumps(stay.is_worker)}'
-        yield span("arena", json.dumps(timeline.arena_name(stay.arena)), *stay[:3], args)
+    for inside in timeline.arena_spans:
+        args = f'"arena":{inside.arena},"slot":{inside.slot},"cpu":{inside.cpu},'
+        args += f'"is_worker":{json.dumps(inside.is_worker)}'
+        yield span("arena", json.dumps(timeline.arena_name(inside.arena)), *inside[:3], args)
     shown: dict[int, tuple[int, int]] = {}
     for thread, start, end, node, arena, slot, cpu, queued in timeline.calls:
         args = f'"node":{node},"arena":{arena},"slot":{slot},"cpu":{cpu},"queued":{queued}'
@@ -149,8 +149,8 @@ def _timeline(about: Any, events: Any) -> Timeline:
             timeline.calls.append(Call(thread, start, end, *map(int, fields)))
         elif category == "arena":
             arena, slot, cpu = int(args["arena"]), int(args["slot"]), int(args["cpu"])
-            timeline.stays.append(
-                Stay(thread, start, end, arena, slot, cpu, bool(args["is_worker"]))
+            timeline.arena_spans.append(
+                ArenaSpan(thread, start, end, arena, slot, cpu, bool(args["is_worker"]))
             )
         elif category == "gil":
             timeline.gil_waits.append(GilWait(thread, start, end))

@@ -5,13 +5,13 @@ import collections
 import dataclasses
 from collections.abc import Iterator
 
-from pytbbobs import _text
+from pytbbobs._runtime import formatting
 from pytbbobs._tracing.timeline import NodeTotals, Timeline
 
 _MILLISECOND = 1_000_000
 # In a shorter run, start-up and noise explain as much as any stage does.
 _WORTH_JUDGING = 20 * _MILLISECOND
-_STANDING_BACK = _MILLISECOND // 10  # as in door.cpp
+_GIL_SAMPLE_PAUSE = _MILLISECOND // 10  # as in python/gil.cpp
 
 
 @dataclasses.dataclass(frozen=True)
@@ -37,7 +37,7 @@ class Finding:
 
 
 def _time(nanoseconds: float) -> str:
-    return _text.duration(nanoseconds / 1e9)
+    return formatting.duration(nanoseconds / 1e9)
 
 
 def _graph_spans(timeline: Timeline) -> dict[int | None, int]:
@@ -109,7 +109,7 @@ def _gil_samples(timeline: Timeline) -> Iterator[int]:
     for wait in waits:
         times = ends[wait.thread]
         earlier = bisect.bisect_left(times, wait.start)
-        if not earlier or wait.start - times[earlier - 1] >= _STANDING_BACK:
+        if not earlier or wait.start - times[earlier - 1] >= _GIL_SAMPLE_PAUSE:
             yield wait.end - wait.start
 
 
@@ -135,7 +135,7 @@ def _gil(timeline: Timeline) -> Iterator[Finding]:
 
 def _workerless_arenas(timeline: Timeline) -> Iterator[Finding]:
     calls = collections.Counter(call.arena for call in timeline.calls)
-    had_workers = {stay.arena for stay in timeline.stays if stay.is_worker}
+    had_workers = {span.arena for span in timeline.arena_spans if span.is_worker}
     for key, arena in timeline.arenas.items():
         if (
             not calls[key]

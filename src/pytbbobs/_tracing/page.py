@@ -9,7 +9,7 @@ import string
 from collections.abc import Iterable
 from typing import Any
 
-from pytbbobs import _text
+from pytbbobs._runtime import formatting
 from pytbbobs._tracing import findings
 from pytbbobs._tracing.timeline import Timeline
 from pytbbobs.flow import _drawing
@@ -20,12 +20,12 @@ _MOST_NODES_DRAWN = 200
 
 
 def _escape(text: str) -> str:
-    return html.escape(_text.printable(text))
+    return html.escape(formatting.printable(text))
 
 
 def _plot_text(text: str) -> str:
     """Plotly reads tags and entities in labels."""
-    return html.escape(_text.printable(text), quote=False)
+    return html.escape(formatting.printable(text), quote=False)
 
 
 def _series(
@@ -51,16 +51,16 @@ def _plot_data(timeline: Timeline) -> str:
     coloured = {node.name for node in timeline.active_nodes()[:_MOST_COLOURS]}
     names = {k: n.name if n.name in coloured else "other nodes" for k, n in timeline.nodes.items()}
     shaded = set(list(timeline.arenas)[:_MOST_COLOURS])
-    stays = (
+    arena_spans = (
         (f"in {timeline.arena_name(s.arena)}" if s.arena in shaded else "in other arenas", *s[:3])
-        for s in timeline.stays
+        for s in timeline.arena_spans
     )
     waits = (("waiting for the GIL", *w) for w in timeline.gil_waits if w.end - w.start > 5000)
     data = {
         "duration": timeline.duration / 1e6,
         "lanes": [_plot_text(name) for name in timeline.threads.values()],
         "series": [
-            *_series(timeline, "stay", stays),
+            *_series(timeline, "arena", arena_spans),
             *_series(timeline, "call", ((names[c.node], *c[:3]) for c in timeline.calls)),
             *_series(timeline, "gil", waits),
         ],
@@ -72,7 +72,7 @@ def _graphs(timeline: Timeline) -> str:
     captions: dict[int, dict[str, str]] = {}
     for node in timeline.active_nodes():
         if node.graph is not None:
-            caption = f"{node.calls:,} calls, {_text.duration(node.busy / 1e9)}"
+            caption = f"{node.calls:,} calls, {formatting.duration(node.busy / 1e9)}"
             captions.setdefault(node.graph, {})[node.label] = caption if node.calls else ""
     parts = []
     for number in list(captions)[:_MOST_GRAPHS]:

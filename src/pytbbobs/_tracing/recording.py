@@ -3,27 +3,28 @@
 import struct
 import threading
 
-from pytbbobs import _core, _registry
-from pytbbobs._tracing.timeline import Call, GilWait, Mark, Stay, Timeline
+from pytbbobs import _core
+from pytbbobs._runtime import registry
+from pytbbobs._tracing.timeline import ArenaSpan, Call, GilWait, Mark, Timeline
 
 _EVENT = struct.Struct("qqiIIiii")
 _CALL, _GIL_WAIT, _ENTRY, _EXIT, _DEPTH, _DROP = range(6)
 
-_in_use = threading.Lock()
+_in_use = threading.Lock()  # held from start to stop
 
 
 def start(max_events: int) -> None:
     _core.require_running()
     if not _in_use.acquire(blocking=False):
         raise RuntimeError("a trace is already being recorded, and there can be only one at a time")
-    _registry.start_remembering()
+    registry.start_remembering()
     _core.start_recording(max_events)
 
 
 def stop() -> Timeline:
     try:
         chunks, missing, origin, end, seconds_per_tick = _core.stop_recording()
-        described = _registry.stop_remembering()
+        described = registry.stop_remembering()
     finally:
         _in_use.release()
     scale = seconds_per_tick * 1e9
@@ -47,9 +48,9 @@ def stop() -> Timeline:
         for entry in described
         if entry["type"] == "graph" and any(used & set(node["ids"]) for node in entry["nodes"])
     ]
-    visited = {stay.arena for stay in timeline.stays}
+    visited = {span.arena for span in timeline.arena_spans}
     timeline.arenas = {key: arena for key, arena in timeline.arenas.items() if key in visited}
-    workers = {stay.thread for stay in timeline.stays if stay.is_worker}
+    workers = {span.thread for span in timeline.arena_spans if span.is_worker}
     names = {thread.native_id: thread.name for thread in threading.enumerate()}
     for thread in packed:
         default = f"thread {thread}"
@@ -60,7 +61,7 @@ def stop() -> Timeline:
 
 
 def _add_thread(timeline: Timeline, thread: int, events: bytes, origin: int, scale: float) -> None:
-    inside: list[Stay] = []
+    inside: list[ArenaSpan] = []
     known: set[int] = set()
     for first, last, kind, node, arena, value, slot, cpu in _EVENT.iter_unpack(events):
         start = max(0, round((first - origin) * scale))
@@ -69,17 +70,19 @@ def _add_thread(timeline: Timeline, thread: int, events: bytes, origin: int, sca
             timeline.calls.append(Call(thread, start, end, node, arena, slot, cpu, value))
             if arena and arena not in known:  # the thread was inside before the trace began
                 known.add(arena)
-                inside.insert(0, Stay(thread, 0, timeline.duration, arena, slot, cpu, False))
+                inside.insert(0, ArenaSpan(thread, 0, timeline.duration, arena, slot, cpu, False))
         elif kind == _GIL_WAIT:
             timeline.gil_waits.append(GilWait(thread, start, end))
         elif kind == _ENTRY:
             known.add(arena)
-            inside.append(Stay(thread, start, timeline.duration, arena, slot, cpu, bool(value)))
+            inside.append(
+                ArenaSpan(thread, start, timeline.duration, arena, slot, cpu, bool(value))
+            )
         elif kind == _EXIT:
             entered = bool(inside) and inside[-1].arena == arena
-            stay = inside.pop() if entered else Stay(thread, 0, 0, arena, slot, cpu, False)
-            timeline.stays.append(stay._replace(end=end, is_worker=bool(value)))
+            span = inside.pop() if entered else ArenaSpan(thread, 0, 0, arena, slot, cpu, False)
+            timeline.arena_spans.append(span._replace(end=end, is_worker=bool(value)))
         else:
             marks = timeline.depths if kind == _DEPTH else timeline.drops
             marks.append(Mark(thread, start, node, value))
-    timeline.stays += inside
+    timeline.arena_spans += inside

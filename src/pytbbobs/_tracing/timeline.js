@@ -11,12 +11,12 @@ function unpack(text) {
   return new Float64Array(bytes.buffer);
 }
 
-const used = {stay: 0, call: 0, gil: 0};
+const used = {arena: 0, call: 0, gil: 0};
 for (const series of data.series) {
   series.lanes = Object.entries(series.lanes).map(([lane, text]) => [Number(lane), unpack(text)]);
   const turn = used[series.kind]++;
   series.line = {
-    stay: {width: 34, color: shades[turn % shades.length]},
+    arena: {width: 34, color: shades[turn % shades.length]},
     call: {width: 18, color: colours[turn % colours.length]},
     gil: {width: 6, color: "#d13b3b"},
   }[series.kind];
@@ -40,7 +40,7 @@ function visible(series, from, to) {
   }
   return {type: "scatter", mode: "lines", name: series.name, x, y,
           line: {...series.line, simplify: false},
-          hoverinfo: series.kind === "stay" ? "skip" : "x+name", hoverlabel: {namelength: -1}};
+          hoverinfo: series.kind === "arena" ? "skip" : "x+name", hoverlabel: {namelength: -1}};
 }
 
 function draw(from, to) {

@@ -16,7 +16,9 @@ class Call(NamedTuple):
     queued: int
 
 
-class Stay(NamedTuple):
+class ArenaSpan(NamedTuple):
+    """From a thread's entry to its exit."""
+
     thread: int
     start: int
     end: int
@@ -41,6 +43,9 @@ class Mark(NamedTuple):
     value: int
 
 
+Stay = ArenaSpan  # its name in pickles of release 0.1.0
+
+
 @dataclasses.dataclass
 class NodeTotals:
     name: str
@@ -63,10 +68,15 @@ class Timeline:
     arenas: dict[int, dict[str, Any]]
     threads: dict[int, str] = dataclasses.field(default_factory=dict)
     calls: list[Call] = dataclasses.field(default_factory=list)
-    stays: list[Stay] = dataclasses.field(default_factory=list)
+    arena_spans: list[ArenaSpan] = dataclasses.field(default_factory=list)
     gil_waits: list[GilWait] = dataclasses.field(default_factory=list)
     depths: list[Mark] = dataclasses.field(default_factory=list)
     drops: list[Mark] = dataclasses.field(default_factory=list)
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "stays" in fields:  # pickled by release 0.1.0
+            fields["arena_spans"] = fields.pop("stays")
+        self.__dict__.update(fields)
 
     def arena_name(self, arena: int) -> str:
         return str(self.arenas[arena]["name"]) if arena in self.arenas else f"arena {arena}"

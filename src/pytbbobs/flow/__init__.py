@@ -1,7 +1,7 @@
 """oneTBB's flow graph: nodes that pass Python objects along edges."""
 
-from pytbbobs._native import Native, native
-from pytbbobs._text import publish as _publish
+from pytbbobs._runtime.formatting import publish as _publish
+from pytbbobs._tasks.native import Native, native
 from pytbbobs.flow._body_nodes import (
     AsyncNode,
     ContinueNode,

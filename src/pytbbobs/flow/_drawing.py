@@ -6,14 +6,14 @@ import subprocess
 from collections.abc import Mapping
 from typing import Any
 
-from pytbbobs import _text
+from pytbbobs._runtime import formatting
 
 
 def _label(*lines: str) -> str:
     # Graphviz reads backslash escapes and HTML entities even in plain labels.
     escapes = str.maketrans({"\\": "\\\\", '"': '\\"', "&": "&amp;"})
     parts = [part for line in lines if line for part in line.split("\n")]
-    return '"' + "\\n".join(_text.printable(part).translate(escapes) for part in parts) + '"'
+    return '"' + "\\n".join(formatting.printable(part).translate(escapes) for part in parts) + '"'
 
 
 def to_dot(graph: Mapping[str, Any], captions: Mapping[str, str]) -> str:
@@ -54,5 +54,5 @@ def to_html_list(graph: Mapping[str, Any]) -> str:
     for source, _, target, _ in graph["edges"]:
         targets[source].append(target)
     lines = [f"{name} → {', '.join(ends)}" if ends else name for name, ends in targets.items()]
-    items = "".join(f"<li>{html.escape(_text.printable(line))}</li>" for line in lines)
+    items = "".join(f"<li>{html.escape(formatting.printable(line))}</li>" for line in lines)
     return f"<ul>{items}</ul><p>Install Graphviz to see this as a picture.</p>"

@@ -1,9 +1,6 @@
 """What a graph raises and warns of."""
 
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-if TYPE_CHECKING:
-    from pytbbobs.flow._node import Node
+from typing import Any, NamedTuple
 
 
 class GraphStateError(RuntimeError):
@@ -28,9 +25,9 @@ class Failure(NamedTuple):
     Attributes:
         message: The message or item that the body was given.
         exception: What it raised.
-        node: The node or stage.
+        node: The `Node`, or the stage.
     """
 
     message: Any
     exception: Exception
-    node: "Node[Any, Any]"
+    node: Any

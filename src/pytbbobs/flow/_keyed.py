@@ -13,7 +13,8 @@ def keyed_port(node: Node[Any, Any], put: Callable[[Any], int], name: str = "") 
     try_put calls it directly. Edges lead to a serial body that calls it, since their messages
     may arrive on a thread that holds a lock.
     """
-    main = node._cores[0]
+    state = node._pytbbobs
+    main, graph = state.cores[0], state.graph.core
 
     def put_from_edge(message: object) -> None:
         if not put(message) & _core.ACCEPTED:
@@ -21,16 +22,14 @@ def keyed_port(node: Node[Any, Any], put: Callable[[Any], int], name: str = "") 
 
     def put_from_caller(message: object) -> int:
         _core.require_running()
-        if node.graph.is_cancelled():
+        if graph.cancelled():
             return _core.CANCELLED
         try:
             return put(message)
         except Exception as exception:
             main.count_failure()
-            node._add_note(exception, "node")
+            state.add_note(exception, "node")
             raise
 
-    stage = node._build(
-        node.graph._core.add_call, node._settings(1), put_from_edge, _core.Style.consume
-    )
+    stage = state.build(graph.add_call, state.settings(1), put_from_edge, _core.Style.consume)
     return InputPort(node, stage.input(0), name, put=put_from_caller)

@@ -5,18 +5,21 @@ import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
-from pytbbobs import _checks, _core
+from pytbbobs import _core
+from pytbbobs._runtime import checks
 from pytbbobs.flow._body_nodes import body_ports
 from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._keyed import keyed_port
 from pytbbobs.flow._node import (
-    MOST_PORTS,
-    Holder,
+    MAX_PORTS,
+    BufferingNode,
     InputPort,
     Node,
     OutputPort,
+    init_node,
     input_of,
     output_of,
+    set_ports,
 )
 
 T = TypeVar("T")
@@ -26,12 +29,10 @@ Key = Callable[[Any], Hashable]
 class BroadcastNode(Node[T, T]):
     """Sends each message to every successor."""
 
-    _kind = "broadcast"
-
     def __init__(self, graph: Graph, *, name: str | None = None) -> None:
-        super().__init__(graph, name)
-        self._build(graph._core.add_broadcast)
-        self._one_in_one_out(passes_on=True)
+        state = init_node(self, graph, "broadcast", name)
+        state.build(state.graph.core.add_broadcast)
+        set_ports(self, passes_on=True)
 
 
 class LimiterNode(Node[T, T]):
@@ -41,34 +42,58 @@ class LimiterNode(Node[T, T]):
         decrementer: An input port; each message to it frees one slot.
     """
 
-    _kind = "limiter"
-    _asks_successors = True
-    _reservable = False
-
     def __init__(self, graph: Graph, threshold: int, *, name: str | None = None) -> None:
-        threshold = _checks.within("threshold", threshold, 0, 2**63 - 1)
-        super().__init__(graph, name)
-        self._detail = f"threshold {threshold}"
-        core = self._build(graph._core.add_limiter, threshold)
-        self._one_in_one_out(passes_on=True)
+        threshold = checks.within("threshold", threshold, 0, 2**63 - 1)
+        state = init_node(self, graph, "limiter", name)
+        state.asks_successors = True
+        state.reservable = False
+        state.detail = f"threshold {threshold}"
+        core = state.build(state.graph.core.add_limiter, threshold)
+        set_ports(self, passes_on=True)
         self.decrementer: InputPort[object] = InputPort(self, core.input(1), "decrementer")
 
 
 def _numbered_inputs(node: Node[Any, Any], count: int) -> tuple[InputPort[Any], ...]:
-    core = node._cores[0]
+    core = node._pytbbobs.cores[0]
     return tuple(InputPort(node, core.input(i), str(i), passes_on=True) for i in range(count))
 
 
-class JoinNode(Holder[Any, tuple[Any, ...]]):
+class _KeyTags:
+    """oneTBB matches numbers; this gives equal keys the same one until all ports have it."""
+
+    def __init__(self, join: _core.Node, ports: int) -> None:
+        self._join, self._ports = join, ports
+        self._tags = itertools.count()
+        self._lock = threading.RLock()  # guards _unmatched
+        self._unmatched: dict[Hashable, tuple[int, set[int]]] = {}
+
+    def put_for(self, index: int, key_of: Key) -> Callable[[Any], int]:
+        port = self._join.input(index)
+
+        def put(message: object) -> int:
+            key = key_of(message)
+            with self._lock:
+                tag, arrived = self._unmatched.setdefault(key, (next(self._tags), set()))
+                if index in arrived:
+                    return 0
+                if len(arrived) + 1 == self._ports:
+                    del self._unmatched[key]
+                arrived.add(index)
+            return port.put_keyed(message, tag, b"")
+
+        return put
+
+    def reset(self) -> None:
+        self._unmatched = {}
+
+
+class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
     """Sends a tuple of one message from each of its `n` inputs, at most 10.
 
     "queueing" pairs messages in order of arrival. "reserving" leaves them in the buffering nodes
     before it until all are there. With `key`, one function or one for each port, messages with
     equal keys go together, and a port refuses a key that it already holds.
     """
-
-    _kind = "join"
-    _reservable = False
 
     def __init__(
         self,
@@ -79,8 +104,8 @@ class JoinNode(Holder[Any, tuple[Any, ...]]):
         *,
         name: str | None = None,
     ) -> None:
-        n = _checks.within("the number of ports", n, 1, _core.MOST_JOIN_PORTS)
-        _checks.one_of("policy", policy, _core.JoinPolicy.__members__)
+        n = checks.within("the number of ports", n, 1, _core.MAX_JOIN_PORTS)
+        checks.one_of("policy", policy, _core.JoinPolicy.__members__)
         keys = [] if key is None else list(key) if isinstance(key, Sequence) else [key] * n
         if key is not None and policy == "reserving":
             raise ValueError("a reserving join takes no key")
@@ -89,54 +114,29 @@ class JoinNode(Holder[Any, tuple[Any, ...]]):
             if len(keys) != n:
                 raise ValueError(f"key must be one function, or one for each of the {n} ports")
             for function in keys:
-                _checks.function("key", function)
-        super().__init__(graph, name)
-        self._detail = policy.replace("_", " ")
-        self._reserves = policy == "reserving"
-        self._build(graph._core.add_join, _core.JoinPolicy[policy], n)
-        self._one_out()
-        self._unmatched: dict[Hashable, tuple[int, set[int]]] = {}
+                checks.function("key", function)
+        state = init_node(self, graph, "join", name)
+        state.reservable = False
+        state.detail = policy.replace("_", " ")
+        state.reserves = policy == "reserving"
+        state.build(state.graph.core.add_join, _core.JoinPolicy[policy], n)
         if not keys:
-            self.inputs = _numbered_inputs(self, n)
+            set_ports(self, inputs=_numbered_inputs(self, n))
             return
-        self._drop_remedy = "a port holds one message for each key, or else a successor refused"
-        self._tags = itertools.count()
-        self._keys_lock = threading.RLock()
-        self.inputs = tuple(
-            keyed_port(self, self._keyed_put(index, function), str(index))
-            for index, function in enumerate(keys)
+        state.drop_remedy = "a port holds one message for each key, or else a successor refused"
+        tags = state.extension = _KeyTags(state.cores[0], n)
+        puts = (tags.put_for(index, function) for index, function in enumerate(keys))
+        set_ports(
+            self, inputs=[keyed_port(self, put, str(index)) for index, put in enumerate(puts)]
         )
-
-    def _keyed_put(self, index: int, key_of: Key) -> Callable[[Any], int]:
-        """oneTBB matches numbers; this gives equal keys the same one until all ports have it."""
-        port = self._cores[0].input(index)
-
-        def put(message: object) -> int:
-            key = key_of(message)
-            with self._keys_lock:
-                tag, arrived = self._unmatched.setdefault(key, (next(self._tags), set()))
-                if index in arrived:
-                    return 0
-                if len(arrived) + 1 == len(self.inputs):
-                    del self._unmatched[key]
-                arrived.add(index)
-            return port.put_keyed(message, tag, b"")
-
-        return put
-
-    def _reset(self, clear_edges: bool) -> None:
-        super()._reset(clear_edges)
-        self._unmatched = {}
 
 
 class SplitNode(Node[Sequence[Any], Any]):
     """Sends element `i` of each tuple to output `i`. A message of another length is a failure."""
 
-    _kind = "split"
-
     def __init__(self, graph: Graph, n: int, *, name: str | None = None) -> None:
-        n = _checks.within("the number of ports", n, 1, MOST_PORTS)
-        super().__init__(graph, name)
+        n = checks.within("the number of ports", n, 1, MAX_PORTS)
+        state = init_node(self, graph, "split", name)
 
         def split(message: Sequence[Any]) -> None:
             if not isinstance(message, tuple | list):
@@ -144,30 +144,25 @@ class SplitNode(Node[Sequence[Any], Any]):
             if len(message) != n:
                 raise ValueError(f"this split node takes {n} elements, not {len(message)}")
             for port, element in zip(ports, message, strict=True):
-                port._core.send(element)
+                port._pytbbobs.core.send(element)
 
-        core = self._build(graph._core.add_call, self._settings(1), split, _core.Style.consume)
-        self.inputs = (InputPort(self, core.input(0)),)
-        self.outputs = ports = body_ports(self, n)
+        state.build(state.graph.core.add_call, state.settings(1), split, _core.Style.consume)
+        ports = body_ports(self, n)
+        set_ports(self, outputs=ports)
 
 
 class IndexerNode(Node[Any, tuple[int, Any]]):
     """Sends `(i, message)` for each message that arrives at input `i`."""
 
-    _kind = "indexer"
-
     def __init__(self, graph: Graph, n: int, *, name: str | None = None) -> None:
-        n = _checks.within("the number of ports", n, 1, MOST_PORTS)
-        super().__init__(graph, name)
-        self._build(graph._core.add_indexer, n)
-        self.inputs = _numbered_inputs(self, n)
-        self._one_out()
+        n = checks.within("the number of ports", n, 1, MAX_PORTS)
+        state = init_node(self, graph, "indexer", name)
+        state.build(state.graph.core.add_indexer, n)
+        set_ports(self, inputs=_numbered_inputs(self, n))
 
 
 class CompositeNode(Node[Any, Any]):
     """Presents some ports of other nodes as the ports of one."""
-
-    _kind = "composite"
 
     def __init__(
         self,
@@ -177,7 +172,7 @@ class CompositeNode(Node[Any, Any]):
         *,
         name: str | None = None,
     ) -> None:
-        super().__init__(graph, name)
+        init_node(self, graph, "composite", name)
         self.set_external_ports(inputs, outputs)
 
     def set_external_ports(
@@ -188,6 +183,6 @@ class CompositeNode(Node[Any, Any]):
         """Replaces the ports, for a subclass that builds its inner nodes after `__init__`."""
         ends, starts = tuple(map(input_of, inputs)), tuple(map(output_of, outputs))
         for node in [port.node for port in ends] + [port.node for port in starts]:
-            if node.graph is not self.graph:
+            if node._pytbbobs.graph is not self._pytbbobs.graph:
                 raise ValueError(f"{node!r} is in another graph than its composite node")
         self.inputs, self.outputs = ends, starts

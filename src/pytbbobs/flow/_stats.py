@@ -2,8 +2,10 @@
 
 import dataclasses
 from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
 
-from pytbbobs import _text
+from pytbbobs._runtime import formatting
+from pytbbobs._runtime.subclassing import HasState
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,34 +30,40 @@ class NodeStats:
     max_queued: int
     busy_seconds: float
 
-    def _caption(self) -> str:
-        parts = [f"{self.calls:,} calls"]
-        parts += [_text.duration(self.busy_seconds)] if self.busy_seconds else []
-        counts = {"failed": self.failures, "dropped": self.dropped, "queued": self.queued}
-        return ", ".join(parts + [f"{count:,} {word}" for word, count in counts.items() if count])
+
+def caption(row: NodeStats) -> str:
+    parts = [f"{row.calls:,} calls"]
+    parts += [formatting.duration(row.busy_seconds)] if row.busy_seconds else []
+    counts = {"failed": row.failures, "dropped": row.dropped, "queued": row.queued}
+    return ", ".join(parts + [f"{count:,} {word}" for word, count in counts.items() if count])
 
 
-class Stats(Mapping[str, NodeStats]):
+class Stats(HasState, Mapping[str, NodeStats]):
     """Each node's `NodeStats` by name. Prints as a table."""
 
     def __init__(self, rows: Iterable[NodeStats]) -> None:
-        self._rows = {row.name: row for row in rows}
+        self._pytbbobs = {row.name: row for row in rows}
+
+    def __setstate__(self, fields: dict[str, Any]) -> None:
+        if "_pytbbobs" not in fields:  # pickled by release 0.1.0
+            fields["_pytbbobs"] = fields.pop("_rows")
+        self.__dict__.update(fields)
 
     def __getitem__(self, name: str) -> NodeStats:
-        if name not in self._rows:
-            raise KeyError(f"no node is named {name!r}; the names are {list(self._rows)}")
-        return self._rows[name]
+        if name not in self._pytbbobs:
+            raise KeyError(f"no node is named {name!r}; the names are {list(self._pytbbobs)}")
+        return self._pytbbobs[name]
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._rows)
+        return iter(self._pytbbobs)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._pytbbobs)
 
     def __repr__(self) -> str:
         header = ["node", "calls", "failures", "dropped", "queued", "max queued", "busy"]
         rows = [
-            [name, *(f"{count:,}" for count in counts), _text.duration(busy)]
-            for name, *counts, busy in map(dataclasses.astuple, self._rows.values())
+            [name, *(f"{count:,}" for count in counts), formatting.duration(busy)]
+            for name, *counts, busy in map(dataclasses.astuple, self._pytbbobs.values())
         ]
-        return _text.table(header, rows)
+        return formatting.table(header, rows)

@@ -119,7 +119,7 @@ template <class Policy> Node& add_with_policy(Graph& graph, std::size_t ports) {
         return graph.add<Join<Policy, std::make_index_sequence<2>>>(ports);
     if (ports <= 4)
         return graph.add<Join<Policy, std::make_index_sequence<4>>>(ports);
-    return graph.add<Join<Policy, std::make_index_sequence<most_join_ports>>>(ports);
+    return graph.add<Join<Policy, std::make_index_sequence<max_join_ports>>>(ports);
 }
 
 } // namespace

@@ -1,0 +1,1 @@
+"""Arenas, their constraints and observers, and the process-wide limits."""

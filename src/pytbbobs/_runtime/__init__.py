@@ -1,0 +1,1 @@
+"""The base layer: loading, exit, argument checks, and other helpers that know no arena."""

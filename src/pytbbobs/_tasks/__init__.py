@@ -1,0 +1,1 @@
+"""Task groups, parallel_for, the executor, and C functions as bodies."""

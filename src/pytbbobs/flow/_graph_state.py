@@ -1,0 +1,166 @@
+"""The state behind a Graph: its native core, its nodes, its failures and its reservations."""
+
+import contextvars
+import threading
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from pytbbobs import _core
+from pytbbobs._arenas.state import ArenaState
+from pytbbobs._runtime import checks, registry
+from pytbbobs._runtime.failures import Failures
+from pytbbobs._tasks.idle import IdleCallbacks
+from pytbbobs.flow._errors import GraphStateError, PlacementWarning
+from pytbbobs.flow._stats import NodeStats, Stats
+
+
+class GraphMember(Protocol):
+    """What a graph asks of its nodes."""
+
+    cores: list[_core.Node]
+
+    def reset(self, clear_edges: bool) -> None: ...
+    def stats(self) -> NodeStats: ...
+    def warn_of_drops(self) -> None: ...
+    def describe(self) -> dict[str, Any]: ...
+
+
+class GraphState:
+    def __init__(self, public: Any, arena: ArenaState) -> None:
+        self.public, self.arena = public, arena
+        self.lock = threading.RLock()  # guards the structure, the reservations, and reset
+        self.nodes: dict[str, GraphMember] = {}
+        self.edges: dict[object, list[str]] = {}  # as traces store them
+        self.after_wait: list[Callable[[], None]] = []
+        self.failures = self._new_failures()
+        self.async_reservations = 0
+        self._name_counts: dict[str, int] = {}
+        self._variables = contextvars.copy_context()
+        self._warned_of_placement = False
+        self._awaiters = self._reservations = self._voided_reservations = 0
+        self.core = _core.Graph.create(arena)
+        self.core.keep(self)  # so that a busy core keeps everything here alive
+        self.when_idle = IdleCallbacks(self.core)
+        registry.add(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "when_idle") and _core and not _core.stopped():
+            registry.note_deleted(self)
+            self.warn_of_drops()
+
+    def _new_failures(self) -> Failures:
+        name = self.public.name
+        return Failures(f"graph {name!r}" if name else "a graph that nobody waited for")
+
+    def add(self, node: GraphMember, name: str) -> str:
+        """Returns a label that no other node has."""
+        label = name
+        with self.lock:
+            while label in self.nodes:
+                count = self._name_counts[name] = self._name_counts.get(name, 1) + 1
+                label = f"{name} #{count}"
+            self.nodes[label] = node
+        return label
+
+    def share(self, variables: contextvars.Context) -> contextvars.Context:
+        """Nodes with the same context object can be run in turn without switching contexts."""
+        known = self._variables
+        if len(known) != len(variables) or any(
+            variable not in known or known[variable] is not value
+            for variable, value in variables.items()
+        ):
+            self._variables = known = variables
+        return known
+
+    def fail(self, exception: BaseException) -> None:
+        self.failures.add(exception)
+        self.core.cancel()
+
+    def try_reset(self, arena: ArenaState, clear_edges: bool, was_cancelled: bool) -> bool:
+        with self.lock:
+            if self.core.busy() or not self.core.try_reset(arena, clear_edges):
+                return False
+            self.arena = arena
+            self.failures = self._new_failures()
+            if clear_edges:
+                self.edges.clear()
+            for node in list(self.nodes.values()):
+                node.reset(clear_edges)
+            if was_cancelled:
+                self._voided_reservations += self._reservations
+                self._reservations = 0
+            self.async_reservations = 0
+            self.update_reservations()
+            return True
+
+    def reserve_wait(self) -> None:
+        with self.lock:
+            self._reservations += 1
+            self.update_reservations()
+
+    def release_wait(self) -> None:
+        with self.lock:
+            if self._reservations:
+                self._reservations -= 1
+                self.update_reservations()
+            elif self._voided_reservations:
+                self._voided_reservations -= 1
+            else:
+                raise GraphStateError(
+                    "release_wait() has no reserve_wait() to match: call it first"
+                )
+
+    def update_reservations(self) -> None:
+        self.core.set_reserved(self._reservations + self.async_reservations > 0)
+
+    def count_awaiters(self, change: int) -> None:
+        with self.lock:
+            self._awaiters += change
+            self.core.use_helpers_while_busy(
+                _core.UseHelpers["always" if self._awaiters else "never"]
+            )
+
+    def put_result(self, status: int) -> bool:
+        """What try_put gives for anything but a plain acceptance."""
+        if status & (_core.WARNING_DUE | _core.CANCELLED) and not self.core.is_running_here():
+            if status & _core.CANCELLED:
+                raise GraphStateError(
+                    "the graph has been cancelled: call reset() before sending it messages"
+                ) from self.failures.first()
+            self.warn_if_misplaced()
+            self.warn_of_drops()
+        return bool(status & _core.ACCEPTED)
+
+    def warn_if_misplaced(self) -> None:
+        if not self._warned_of_placement and self.core.is_misplaced():
+            self._warned_of_placement = True
+            checks.warn(
+                PlacementWarning(
+                    "this graph was built outside the constrained arena that is using it, so its "
+                    "bodies do not run there: build it with Graph(arena), or move it with "
+                    "reset(arena=arena)"
+                )
+            )
+
+    def warn_of_drops(self) -> None:
+        if self.core.take_new_drop():
+            for node in list(self.nodes.values()):
+                node.warn_of_drops()
+
+    def finish_wait(self) -> None:
+        self.failures.raise_first()
+        self.warn_of_drops()
+        if not self.core.cancelled():
+            for check in self.after_wait:
+                check()
+
+    def stats(self) -> Stats:
+        return Stats(node.stats() for node in list(self.nodes.values()) if node.cores)
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "type": "graph",
+            "name": self.public.name or "graph",
+            "nodes": [node.describe() for node in list(self.nodes.values()) if node.cores],
+            "edges": list(self.edges.values()),
+        }

@@ -1,0 +1,136 @@
+"""The state behind nodes and ports: their native cores, edges, failures and statistics."""
+
+import contextvars
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
+
+from pytbbobs import _core
+from pytbbobs._arenas.state import ArenaState
+from pytbbobs._runtime import checks
+from pytbbobs._runtime.failures import add_note
+from pytbbobs.flow._errors import DroppedMessageWarning, Failure
+from pytbbobs.flow._graph_state import GraphState
+from pytbbobs.flow._stats import NodeStats
+
+Core = TypeVar("Core", bound=_core.Node)
+
+
+class InputState:
+    def __init__(
+        self,
+        node: "NodeState",
+        core: _core.Input,
+        name: str,
+        put: Callable[[Any], int],
+        passes_on: bool,
+    ) -> None:
+        self.node, self.core, self.name, self.put = node, core, name, put
+        self.passes_on = passes_on  # to the node's outputs, with no task in between
+        self.sources: dict[OutputState, None] = {}
+
+
+class OutputState:
+    def __init__(self, node: "NodeState", core: _core.Output, name: str) -> None:
+        self.node, self.core, self.name = node, core, name
+        self.targets: dict[InputState, None] = {}
+
+
+class NodeState:
+    # These are the defaults, which a kind of node changes after making its state.
+    inputs: Sequence[InputState] = ()
+    outputs: Sequence[OutputState] = ()
+    detail = ""
+    concurrency: int | None = None
+    # Whether a reserving join can reserve what the node holds; None if it holds nothing.
+    reservable: bool | None = None
+    reserves = False
+    asks_successors = False  # and needs their answer before it can return
+    never_runs_out = False
+    drop_remedy = (
+        "put a QueueNode before the successor that refused it, or give that the queueing policy"
+    )
+    extension: Any = None  # what else the kind of node keeps; it has a reset()
+
+    def __init__(self, public: Any, graph: GraphState, kind: str, name: str) -> None:
+        self.public, self.graph, self.kind = public, graph, kind
+        self.cores: list[_core.Node] = []  # the first does the node's own work
+        self.errors: OutputState | None = None
+        self.errors_port: Any = None
+        self.on_failure = self._fail  # a pipeline has its own
+        self._warned_of_drops = False
+        self.label = graph.add(self, name)
+
+    def __repr__(self) -> str:
+        return repr(self.public)
+
+    def build(self, add: Callable[..., Core], *arguments: object) -> Core:
+        with self.graph.lock:
+            core = add(*arguments)
+            self.cores.append(core)
+            return core
+
+    def settings(
+        self,
+        concurrency: int,
+        priority: int = 0,
+        *,
+        rejecting: bool = False,
+        arena: ArenaState | None = None,
+        variables: contextvars.Context | None = None,
+    ) -> _core.BodySettings:
+        shared = self.graph.share(contextvars.copy_context() if variables is None else variables)
+        return _core.BodySettings(arena, concurrency, priority, rejecting, shared, self.on_failure)
+
+    def extra_output(self) -> _core.Output:
+        with self.graph.lock:
+            return self.cores[0].add_output()
+
+    def _fail(self, message: object, exception: BaseException) -> BaseException | None:
+        if isinstance(exception, Exception) and self.errors and self.errors.core.connected():
+            status = self.errors.core.send(Failure(message, exception, self.public))
+            if not status & _core.CANCELLED:
+                return None
+        self.add_note(exception, "node")
+        self.graph.fail(exception)
+        return None
+
+    def add_note(self, exception: BaseException, noun: str) -> None:
+        add_note(exception, f"in {noun} {self.label!r}")
+
+    def reset(self, clear_edges: bool) -> None:
+        if clear_edges:
+            for source in self._all_outputs():
+                for target in source.targets:
+                    target.sources.clear()
+                source.targets.clear()
+        if self.extension:
+            self.extension.reset()
+
+    def _all_outputs(self) -> list[OutputState]:
+        return [*self.outputs, *([self.errors] if self.errors else [])]
+
+    def stats(self) -> NodeStats:
+        counters = [core.counters() for core in self.cores]
+        _, failures, dropped, queued, _, busy = map(sum, zip(*counters, strict=True))
+        most = max(row[4] for row in counters)
+        return NodeStats(self.label, counters[0][0], failures, dropped, queued, most, busy)
+
+    def warn_of_drops(self) -> None:
+        if self.cores and not self._warned_of_drops and self.stats().dropped:
+            self._warned_of_drops = True
+            targets = {t.node.label: None for port in self._all_outputs() for t in port.targets}
+            checks.warn(
+                DroppedMessageWarning(
+                    f"node {self.label!r} (successors: {list(targets)}) dropped a message: "
+                    f"{self.drop_remedy}. Graph.stats() counts the drops"
+                )
+            )
+
+    def describe(self) -> dict[str, Any]:
+        return {
+            "ids": [core.id for core in self.cores],
+            "name": self.label,
+            "kind": self.kind,
+            "detail": self.detail,
+            "concurrency": self.concurrency,
+        }
