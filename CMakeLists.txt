@@ -31,11 +31,6 @@ endif()
 if(PYTBBOBS_DEBUG_TBB)
   target_compile_definitions(_core PRIVATE TBB_USE_DEBUG=1)
 endif()
-if(PYTBBOBS_SANITIZE)
-  # No vptr check: oneTBB's headers cast a task that they have just destroyed.
-  target_compile_options(_core PRIVATE -fsanitize=${PYTBBOBS_SANITIZE} -fno-sanitize=vptr
-    -fno-sanitize-recover=all -fno-omit-frame-pointer)
-  target_link_options(_core PRIVATE -fsanitize=${PYTBBOBS_SANITIZE})
-endif()
+include(cmake/sanitizers.cmake)
 
 install(TARGETS _core DESTINATION pytbbobs)

@@ -26,7 +26,7 @@ DEFINES += -Ccmake.build-type=None -Cinstall.strip=false -Ccmake.define.CMAKE_CX
 endif
 RUN := $(WITH) $(BIN)/python
 
-.PHONY: demo test build lint docs bench stress exits sanitize wheels installs
+.PHONY: demo test build lint api docs bench stress exits sanitize wheels installs
 
 demo: build
 	@$(RUN) -m pytbbobs demo
@@ -41,6 +41,9 @@ lint: build $(PLACE)/test.group $(PLACE)/lint.group
 	$(RUN) -m mypy.stubtest pytbbobs._core --mypy-config-file pyproject.toml \
 		--allowlist tools/stubtest-allowlist.txt
 	$(BIN)/clang-format --dry-run --Werror $(CPP) benchmarks/*.cpp
+
+api: build $(PLACE)/test.group
+	PYTHONPATH=tests $(RUN) tests/project/test_api.py
 
 docs: build $(PLACE)/lint.group
 	PATH="$(abspath $(BIN)):$$PATH" mkdocs build --strict
@@ -74,7 +77,7 @@ $(PLACE)/%.group: pyproject.toml | $(BIN)/python
 	@touch $@
 
 # Editable, so only a change to the C++ needs this; Ninja then rebuilds what changed.
-$(PLACE)/built: $(PLACE)/build.group CMakeLists.txt cmake/onetbb.cmake $(CPP)
+$(PLACE)/built: $(PLACE)/build.group CMakeLists.txt $(wildcard cmake/*) $(CPP)
 	PATH="$(abspath $(BIN)):$$PATH" $(PIP) --no-build-isolation --editable . \
 		-Cbuild-dir=$(PLACE)/cmake $(DEFINES)
 	@touch $@

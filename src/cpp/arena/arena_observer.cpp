@@ -1,6 +1,7 @@
 #include "arena/arena_observer.hpp"
 
 #include "arena/observer.hpp"
+#include "platform/sanitizer.hpp"
 #include "python/lifecycle.hpp"
 #include "trace/recorder.hpp"
 
@@ -41,9 +42,14 @@ void end_disabled_entries(OccupiedSlot& slot) {
 
 ArenaObserver::ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned)
     : task_scheduler_observer(arena), id(trace::new_id()), constrained(constrained),
-      pinned(pinned) {}
+      pinned(pinned) {
+    tsan_release(this);
+}
 
-ArenaObserver::~ArenaObserver() { Ref::steal(weak_arena); }
+ArenaObserver::~ArenaObserver() {
+    tsan_acquire(&id); // libtbb let go of this after the last exit
+    Ref::steal(weak_arena);
+}
 
 void ArenaObserver::delete_later() noexcept {
     {
@@ -131,6 +137,7 @@ void ArenaObserver::exit_early(ThreadContext& thread, const Subscription& subscr
 }
 
 void ArenaObserver::on_scheduler_entry(bool is_worker) {
+    tsan_acquire(this);
     OccupiedSlot& slot = ThreadContext::here().push_slot(*this, is_worker);
     ++inside_;
     if (!on_main_thread())
@@ -165,6 +172,7 @@ void ArenaObserver::on_scheduler_exit(bool) {
     --observer.inside_;
     if (!forked())
         observer.slot_waiters.wake();
+    tsan_release(&observer.id);
 }
 
 } // namespace pytbbobs
