@@ -6,6 +6,7 @@ import threading
 import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, ThreadPoolExecutor
+from functools import partial
 
 from contenders import THREADS
 from harness import Case, Measure, Target, timed
@@ -14,10 +15,23 @@ import pytbbobs as tbb
 from pytbbobs import flow
 
 OURS, POOL = "pytbbobs ArenaExecutor", "ThreadPoolExecutor"
+KINDS = {OURS: tbb.ArenaExecutor, POOL: ThreadPoolExecutor}
 
 
 def nothing() -> None:
     pass
+
+
+def start_all(executor: Executor, threads: int) -> Executor:
+    everyone = threading.Barrier(threads)
+    for future in [executor.submit(everyone.wait) for _ in range(threads)]:
+        future.result()
+    return executor
+
+
+def start_and_stop(kind: Callable[[int], Executor], threads: int, repeats: int) -> None:
+    for _ in range(repeats):
+        start_all(kind(max(threads, 4)), threads).shutdown()
 
 
 def executor_cases() -> Iterator[Case]:
@@ -35,12 +49,26 @@ def executor_cases() -> Iterator[Case]:
             with kind(workers) as executor:
                 return use(executor)
 
-        kinds = {OURS: tbb.ArenaExecutor, POOL: ThreadPoolExecutor}
-        return {n: timed(lambda k=k: with_new(k), expected, units) for n, k in kinds.items()}
+        return {n: timed(lambda k=k: with_new(k), expected, units) for n, k in KINDS.items()}
 
-    for name, use in {"one by one": one_by_one, "all at once": all_at_once}.items():
+    uses = {"one by one": (one_by_one, 4), "all at once": (all_at_once, 2)}
+    for name, (use, lead) in uses.items():
         measures = both(use, THREADS, sum(range(3000)), 3000)
-        yield Case(f"Submit and result, {name}", "us a task", measures, [Target(POOL, OURS, 2)])
+        yield Case(f"Submit and result, {name}", "us a task", measures, [Target(POOL, OURS, lead)])
+    with tbb.ArenaExecutor(500) as ours, ThreadPoolExecutor(500) as theirs:
+        warm = {OURS: start_all(ours, 500), POOL: start_all(theirs, 500)}
+        for name, (use, _) in uses.items():
+            measures = {n: timed(partial(use, e), sum(range(3000)), 3000) for n, e in warm.items()}
+            yield Case(
+                f"500 threads, {name}", "us a task", measures, [Target(OURS, POOL, at_most=1)]
+            )
+    for threads, repeats in {1: 200, 32: 10}.items():
+        measures = {
+            name: timed(partial(start_and_stop, kind, threads, repeats), None, repeats)
+            for name, kind in KINDS.items()
+        }
+        targets = [Target(OURS, POOL, at_most=1.5)]
+        yield Case(f"Start an executor, use {threads} threads, shut down", "us", measures, targets)
     measures = both(sleepers, 64, 64, 200_000)
     yield Case("64 sleeps on 64 workers", "sleeps", measures, [Target(OURS, None, at_most=1.2)])
 
@@ -110,14 +138,18 @@ def waiting_cases() -> Iterator[Case]:
             return (time.perf_counter() - sent[0]) * 1000
         raise AssertionError("the wait was not interrupted")
 
-    arena = tbb.TaskArena()
+    arena, executor = tbb.TaskArena(), start_all(tbb.ArenaExecutor(500), 500)
     measures = {
+        "pytbbobs, 500 idle dedicated threads": cpu_share(
+            lambda: (executor.submit(nothing), time.sleep(1))
+        ),
         "pytbbobs, idle arena": cpu_share(lambda: (arena.enqueue(nothing), time.sleep(1))),
         "pytbbobs, untimed wait": cpu_share(lambda: wait(None)),
         "pytbbobs, timed wait": cpu_share(lambda: wait(100)),
     }
     targets = [Target(name, None, at_most=1) for name in measures]
     yield Case("A second with nothing to run", "% of a CPU", measures, targets, most_rounds=3)
+    executor.shutdown()
     signal.signal(signal.SIGINT, signal.default_int_handler)
     measures = {"pytbbobs": interrupt_delay}
     yield Case("Ctrl-C in an idle wait", "ms", measures, [Target("pytbbobs", None, at_most=200)])

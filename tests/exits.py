@@ -42,6 +42,14 @@ SITUATIONS = {
                 for _ in range(2 * bool(depth)): group.run(spread, depth - 1)
         arena.enqueue(spread, 25)
     """,
+    "threads starting and ending": """
+        def churn():
+            while True:
+                tbb.TaskArena(3, 0, dedicated=True).execute(tbb.parallel_for, range(3), len)
+                started.set()
+        threading.Thread(target=churn, daemon=True).start()
+        unused = tbb.TaskArena(dedicated=True)
+    """,
     "pipeline": """
         async def pause(item): return item
         pipeline = tbb.Pipeline(itertools.count()).map(str).map(pause).batch(3).flat_map(iter)
@@ -53,11 +61,11 @@ SITUATIONS = {
 ENDINGS = {"": 0, "sys.exit(7)": 7, "raise KeyError('the script')": 1}
 
 
-def check_exit(situations, ending, delay=0.0):
-    source = """
+def check_exit(situations, ending, delay=0.0, dedicated=False):
+    source = f"""
         import itertools
-        control, started = tbb.GlobalControl(4), threading.Event()
-        arena = tbb.TaskArena(4)
+        control, started = tbb.GlobalControl(99), threading.Event()
+        arena = tbb.TaskArena(4, dedicated={dedicated})
         g = flow.Graph(arena)
     """
     parts = [source, *(SITUATIONS[name] for name in situations)]
@@ -72,7 +80,7 @@ def check_exit(situations, ending, delay=0.0):
 def check_random_exit(seed):
     rng = random.Random(seed)
     situations = rng.sample(sorted(SITUATIONS), rng.randint(1, 3))
-    check_exit(situations, rng.choice(sorted(ENDINGS)), rng.random() / 100)
+    check_exit(situations, rng.choice(sorted(ENDINGS)), rng.random() / 100, rng.random() < 0.5)
 
 
 if __name__ == "__main__":

@@ -24,6 +24,7 @@ import pytbbobs as tbb
 from pytbbobs import flow
 
 LABS = flow.native(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(("labs", ctypes.CDLL(None))))
+ANYWHERE = tbb.Constraints()
 REFUSALS = (
     "still running", "has been cancelled", "own bodies", "another slot", "more slots",
     "outside the hook", "isolate()", "after shutdown", "wait=False", "already an edge", "no edge",
@@ -90,6 +91,7 @@ class World:
             self.rng.randint(0, slots),
             priority=self.pick(["low", "normal", "high"]),
             leave_policy=self.pick(["automatic", "fast"]),
+            dedicated=self.rng.random() < 0.4,
         )
 
     def new_observer(self):
@@ -105,7 +107,7 @@ class World:
         return self.pick([Hooks, tbb.PinningObserver])(self.pick(self.arenas))
 
     def new_graph(self):
-        g, numbers = flow.Graph(self.pick([*self.arenas, None])), itertools.count()
+        g, numbers = flow.Graph(self.pick([*self.arenas, None, ANYWHERE])), itertools.count()
         limit, policy = self.rng.randrange(3), self.pick(["queueing", "rejecting"])
         kinds = [
             lambda: flow.FunctionNode(g, limit, self.body, policy=policy, priority=limit),
@@ -183,7 +185,7 @@ class World:
 
         source = self.pick([list, iter])(range(20))
         pipeline = tbb.Pipeline(source, max_in_flight=self.pick([None, 1, 3]))
-        pipeline.map(self.body, arena=self.pick([None, self.new_arena()])).filter(bool)
+        pipeline.map(self.body, arena=self.pick([None, ANYWHERE, self.new_arena()])).filter(bool)
         pipeline.batch(3).flat_map(iter).map(self.pick([abs, abs, LABS, unchanged]), 2)
         with pipeline:
             if self.rng.random() < 0.3:
@@ -196,6 +198,13 @@ class World:
         submitted = [self.pick(self.executors).submit(self.body, n) for n in range(4)]
         submitted.pop().cancel()
         assert [future.result() for future in submitted] == [0, 1, 2]
+
+    def own_executor(self):
+        with tbb.ArenaExecutor(self.rng.randint(1, 5)) as executor:
+            submitted = [executor.submit(self.body, n) for n in range(6)]
+            executor.shutdown(self.rng.random() < 0.5, cancel_futures=self.rng.random() < 0.3)
+        assert all(future.done() for future in submitted)
+        assert not any(thread.is_alive() for thread in executor._threads)
 
     def limit_threads(self):
         with tbb.GlobalControl(self.rng.randint(1, 8)):
@@ -244,7 +253,8 @@ IN_BODIES = [
     lambda w: w.graph().wait_for_all(0.001),
 ]  # fmt: skip
 AT_THE_TOP = [
-    *IN_BODIES, *[World.pipeline, World.submit] * 2, World.limit_threads, World.trace,
+    *IN_BODIES, *[World.pipeline, World.submit] * 2, World.own_executor,
+    World.limit_threads, World.trace,
     *[lambda w: w.graph().wait_for_all(), lambda w: w.graph().reset()] * 2,
     lambda w: w.graph().reset(w.pick(w.arenas), clear_edges=w.rng.random() < 0.1),
     lambda w: asyncio.run(w.graph().wait_async()),

@@ -1,6 +1,7 @@
 """Helpers: subprocesses, fake topologies, and waits that cannot hang a test."""
 
 import contextlib
+import ctypes
 import functools
 import os
 import subprocess
@@ -26,6 +27,23 @@ two_cpus = pytest.mark.skipif(len(CPUS) < 2, reason="its subject is two CPUs")
 
 def mask():
     return os.sched_getaffinity(0)
+
+
+def os_threads():
+    return set(os.listdir("/proc/self/task"))
+
+
+def unprivileged():
+    """For a test in its own process, since root is exempt from some limits."""
+    if os.getuid() == 0:
+        os.setuid(54321)
+
+
+def stack_size():
+    libc, attributes, size = ctypes.CDLL(None), ctypes.create_string_buffer(128), ctypes.c_size_t()
+    libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes)
+    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
+    return size.value
 
 
 def expect(event):

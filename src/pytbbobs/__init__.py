@@ -8,9 +8,10 @@ from pytbbobs._runtime import process as _process  # noqa: F401
 from pytbbobs import flow, info, this_task_arena
 from pytbbobs._arenas.arena import TaskArena, create_numa_task_arenas
 from pytbbobs._arenas.constraints import Constraints, automatic
-from pytbbobs._arenas.control import ConcurrencyWarning, GlobalControl, finalize
+from pytbbobs._arenas.control import GlobalControl, finalize
 from pytbbobs._arenas.diagnostics import VERSION as _VERSION
 from pytbbobs._arenas.diagnostics import diagnostics
+from pytbbobs._arenas.limits import ConcurrencyWarning
 from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
 from pytbbobs._arenas.waitable import TaskGroupStatus
 from pytbbobs._integrations import threadpoolctl as _threadpoolctl  # noqa: F401

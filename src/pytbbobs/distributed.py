@@ -7,9 +7,8 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from pytbbobs._arenas.arena import TaskArena, own_arena
+from pytbbobs._arenas.arena import TaskArena
 from pytbbobs._arenas.constraints import Constraints
-from pytbbobs._arenas.control import LimitIncrease
 from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
 from pytbbobs._runtime import checks
 from pytbbobs._runtime.subclassing import HasState
@@ -23,7 +22,6 @@ MakeObserver = Callable[[TaskArena], TaskSchedulerObserver | PinningObserver]
 @dataclasses.dataclass
 class _Installed:
     replaced: Any
-    demand: LimitIncrease
     executor: ArenaExecutor
     observers: list[TaskSchedulerObserver | PinningObserver]
 
@@ -70,14 +68,14 @@ class ArenaPlugin(HasState, WorkerPlugin):
         threads = worker.state.nthreads
         if wanted.max_concurrency > 0:
             threads = min(threads, wanted.max_concurrency)
-        demand = LimitIncrease("the worker", threads)
-        arena = own_arena(threads, 0, f"dask worker {worker.name}", wanted)
+        slots = dataclasses.replace(wanted, max_concurrency=threads)
+        arena = TaskArena(slots, 0, name=f"dask worker {worker.name}", dedicated=True)
         observers = [make(arena) for make in self._pytbbobs.observers]
         for observer in observers:
             observer.observe(True)
         executor = ArenaExecutor(arena=arena)
         self._pytbbobs.installed[id(worker)] = _Installed(
-            worker.executors["default"], demand, executor, observers
+            worker.executors["default"], executor, observers
         )
         worker.executors["default"] = executor
 
@@ -88,4 +86,3 @@ class ArenaPlugin(HasState, WorkerPlugin):
             installed.executor.shutdown(wait=False)
             for observer in installed.observers:
                 await asyncio.to_thread(observer.close)
-            installed.demand.release()

@@ -6,7 +6,7 @@ from typing import ParamSpec, TypeVar
 
 from pytbbobs import _core
 from pytbbobs._arenas.arena import enqueue_in
-from pytbbobs._arenas.control import default_limit
+from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.state import current_arena
 from pytbbobs._runtime import checks
 

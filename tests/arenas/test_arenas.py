@@ -1,5 +1,4 @@
 import contextvars
-import ctypes
 import gc
 import os
 import shutil
@@ -20,6 +19,7 @@ from support import (
     own_process,
     python,
     release_libtbb,
+    stack_size,
     unraisable,
 )
 
@@ -165,19 +165,12 @@ def test_the_lowest_thread_limit_wins():
         assert limit() == 6
 
 
-def own_stack_size():
-    libc, attributes, size = ctypes.CDLL(None), (ctypes.c_long * 16)(), ctypes.c_size_t()
-    libc.pthread_getattr_np(ctypes.c_ulong(threading.get_ident()), attributes)
-    libc.pthread_attr_getstacksize(attributes, ctypes.byref(size))
-    return size.value
-
-
 @pytest.mark.parametrize("closed_control", [False, True])
 @own_process
 def test_workers_get_a_python_threads_stack_by_default(closed_control):
     if closed_control:
         tbb.GlobalControl(thread_stack_size=1 << 20).close()
-    assert on_worker(tbb.TaskArena(1, 0), own_stack_size) >> 20 == 8
+    assert on_worker(tbb.TaskArena(1, 0), stack_size) >> 20 == 8
 
 
 @own_process
@@ -185,7 +178,7 @@ def test_the_largest_stack_size_wins_and_reaches_workers():
     controls = [tbb.GlobalControl(thread_stack_size=size << 20) for size in (8, 16, 32)]
     controls.pop().close()
     assert tbb.GlobalControl.active_value("thread_stack_size") == 16 << 20
-    assert on_worker(tbb.TaskArena(1, 0), own_stack_size) >> 20 == 16
+    assert on_worker(tbb.TaskArena(1, 0), stack_size) >> 20 == 16
     with pytest.warns(RuntimeWarning, match="no effect"):
         tbb.GlobalControl(thread_stack_size=64 << 20)
 

@@ -58,24 +58,6 @@ def test_the_distributed_plugin_runs_tasks_in_a_constrained_observed_arena():
 
 
 @release_libtbb
-@own_process
-def test_threadpoolctl_lists_and_limits_onetbb():
-    from threadpoolctl import threadpool_info, threadpool_limits
-
-    def limit():
-        return tbb.GlobalControl.active_value("max_allowed_parallelism")
-
-    [listed] = [pool for pool in threadpool_info() if pool["internal_api"] == "onetbb"]
-    assert listed["num_threads"] == len(CPUS)
-    with threadpool_limits(5, user_api="tbb"):
-        with threadpool_limits(1):
-            assert limit() == 1
-        assert limit() == 5
-    with tbb.ArenaExecutor(3):
-        assert limit() == len(CPUS) + 3
-
-
-@release_libtbb
 @two_cpus
 @pytest.mark.parametrize("imports", ["numba, pytbbobs", "pytbbobs, numba"])
 def test_numba_shares_our_libtbb_but_not_the_callers_arena(imports):

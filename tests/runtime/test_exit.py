@@ -9,6 +9,11 @@ def test_exit_in_mid_flight(situation, ending):
     check_exit([situation], ending)
 
 
+@pytest.mark.parametrize("situation", SITUATIONS)
+def test_exit_in_mid_flight_in_a_dedicated_arena(situation):
+    check_exit([situation], "", dedicated=True)
+
+
 @pytest.mark.parametrize("forever", ["threading.Event().wait()", "any(iter(lambda: 0, 1))"])
 def test_a_body_that_never_ends_is_left_behind(forever):
     result = script(f"""

@@ -9,7 +9,7 @@ import time
 from concurrent import futures
 
 import pytest
-from support import CPUS, PATIENCE, Gate, Peak, barrier, expect, in_thread, own_process, script
+from support import PATIENCE, Gate, Peak, barrier, expect, in_thread, own_process, script
 
 import pytbbobs as tbb
 
@@ -173,37 +173,6 @@ def test_a_failed_initializer_breaks_the_executor(caplog):
         with pytest.raises(futures.BrokenExecutor):
             executor.submit(int)
     assert "ZeroDivisionError" in caplog.text
-
-
-@own_process
-def test_threads_move_between_executors():
-    """oneTBB may leave each of a few executors its own worker, but has too few for this many."""
-    threads = []
-    for _ in range(max(256, 4 * len(CPUS)) + 1):
-        with tbb.ArenaExecutor(1) as executor:
-            threads.append(executor.submit(threading.get_native_id).result())
-    assert len(set(threads)) < len(threads)
-
-
-@own_process
-def test_demand_raises_the_limit_and_steps_aside_for_the_users():
-    def limit():
-        return tbb.GlobalControl.active_value("max_allowed_parallelism")
-
-    with tbb.ArenaExecutor(5) as executor, tbb.ArenaExecutor(3):
-        assert limit() == len(CPUS) + 8
-        with tbb.GlobalControl(200):
-            assert limit() == 200
-        with pytest.warns(tbb.ConcurrencyWarning, match="GlobalControl"), tbb.GlobalControl(1):
-            assert (limit(), executor.submit(int).result()) == (1, 0)
-        assert limit() == len(CPUS) + 8
-        with pytest.raises(ValueError, match="at most"):
-            tbb.ArenaExecutor(4000)
-    assert limit() == len(CPUS)
-    with pytest.raises(ValueError, match="max_workers"):
-        tbb.ArenaExecutor(0)
-    with pytest.warns(tbb.ConcurrencyWarning, match="1 slots"):
-        tbb.ArenaExecutor(2, arena=tbb.TaskArena(1))
 
 
 def test_a_task_that_waits_is_not_buried_under_a_later_one():

@@ -1,9 +1,9 @@
 #include "arena/arena.hpp"
 
-#include "python/context_vars.hpp"
+#include "arena/topology.hpp"
 #include "python/interrupt.hpp"
 
-#include <oneapi/tbb/info.h>
+#include <oneapi/tbb/global_control.h>
 
 namespace pytbbobs {
 namespace {
@@ -20,6 +20,18 @@ bool names_cpus(const NativeArena::constraints& constraints) {
            constraints.max_threads_per_core != NativeArena::automatic;
 }
 
+std::shared_ptr<NativeArena> make_native(const ArenaSettings& settings, bool dedicated) {
+    auto constraints = settings.constraints;
+    int reserved = settings.reserved_slots;
+    // No worker comes if all slots are reserved, unless there is just one and a task is enqueued.
+    if (dedicated)
+        reserved = constraints.max_concurrency = std::max(2, constraints.max_concurrency);
+    return std::make_shared<NativeArena>(
+        constraints, static_cast<unsigned>(reserved), settings.priority,
+        settings.fast_leave ? NativeArena::leave_policy::fast
+                            : NativeArena::leave_policy::automatic);
+}
+
 NativeArena::attach implicit_arena() {
     if (ThreadContext::here().in_hook())
         raise(PyExc_RuntimeError, "this hook's arena has been terminated: name another arena");
@@ -28,109 +40,57 @@ NativeArena::attach implicit_arena() {
     return {};
 }
 
-// One execute(). oneTBB runs it on the caller's thread, or on another if the arena is full.
-class ExecuteCall {
-  public:
-    ExecuteCall(const ArenaObserver& arena, PyObject* callable, PyObject* args, PyObject* kwargs)
-        : callable_(callable), args_(args), kwargs_(kwargs) {
-        if (caller.is_in(arena))
-            isolation_ = caller.isolation();
-        else
-            variables_ = checked(PyContext_CopyCurrent());
-    }
-
-    void run(Detached& detached_caller) {
-        bool direct = caller.is_current_at(caller_frame_);
-        Frame frame(Frame::Kind::execute, isolation_);
-        ArenaObserver::sync_observers(frame.thread);
-        // Leaving an arena does not block, so the call and the exit hooks share one hold of the
-        // GIL.
-        if (direct && !stopped())
-            detached_caller.end();
-        if (Attached python; python)
-            run_attached(frame, direct);
-    }
-
-    Ref outcome() {
-        raise_pending_interrupt();
-        if (exception_)
-            throw PythonError{std::move(exception_)};
-        if (!result_)
-            require_running();
-        return std::move(result_);
-    }
-
-    ThreadContext& caller = ThreadContext::here();
-
-  private:
-    void run_attached(Frame& frame, bool direct) {
-        ContextScope scope;
-        if (!direct)
-            scope.enter(variables_.get());
-        bool on_other_thread = &frame.thread != &caller;
-        if (on_other_thread) {
-            frame.caller_frame = caller_frame_;
-            frame.caller_slot = caller_slot_;
-        } else if (interrupt_pending()) {
-            return;
-        }
-        isolated(isolation_, [this] { result_ = apply(callable_, args_, kwargs_); });
-        if (result_)
-            return;
-        exception_ = take_exception();
-        if (on_other_thread)
-            keep_if_interrupt(exception_);
-    }
-
-    PyObject *const callable_, *const args_, *const kwargs_;
-    const Frame* const caller_frame_ = caller.frame;
-    const OccupiedSlot* const caller_slot_ = caller.slot;
-    IsolationTag isolation_ = no_isolation;
-    Ref variables_, result_, exception_;
-};
-
 } // namespace
 
-Arena::Arena(const ArenaSettings& settings)
-    : native_(settings.constraints, static_cast<unsigned>(settings.reserved_slots),
-              settings.priority,
-              settings.fast_leave ? NativeArena::leave_policy::fast
-                                  : NativeArena::leave_policy::automatic),
-      observer_(new ArenaObserver(native_, names_cpus(settings.constraints), settings.pinned)),
-      concurrency(settings.constraints.max_concurrency), reserved_slots(settings.reserved_slots),
-      slots(slot_count(concurrency, reserved_slots)), implicit(false) {
+Arena::Arena(const ArenaSettings& settings, std::optional<DedicatedThreads::Owner> threads)
+    : native_(make_native(settings, threads.has_value())),
+      observer_(new ArenaObserver(*native_, names_cpus(settings.constraints), settings.pinned,
+                                  threads.has_value())),
+      threads_(std::move(threads)), concurrency(settings.constraints.max_concurrency),
+      reserved_slots(settings.reserved_slots), slots(slot_count(concurrency, reserved_slots)),
+      implicit(false) {
     observer_->observe(true);
+    if (threads_)
+        dedicated()->set_arena(
+            {native_, observer_, concurrency, reserved_slots, slots, settings.thread_name});
 }
 
-Arena::Arena()
-    : native_(implicit_arena()), observer_(new ArenaObserver(native_, false, false)),
-      concurrency(tbb::info::default_concurrency()), reserved_slots(1),
-      slots(slot_count(concurrency, reserved_slots)), implicit(true) {
+Arena::Arena(int default_concurrency)
+    : native_(std::make_shared<NativeArena>(implicit_arena())),
+      observer_(new ArenaObserver(*native_, false, false, false)), concurrency(default_concurrency),
+      reserved_slots(1), slots(slot_count(tbb::info::default_concurrency(), reserved_slots)),
+      implicit(true) {
     observer_->observe(true);
 }
 
 Arena::~Arena() {
     if (stopped()) {
-        // Forget the native arena: other threads may hold the locks that freeing it takes.
-        new (&native_) NativeArena;
+        // Other threads may hold the locks that freeing the native arena takes.
+        new std::shared_ptr(std::move(native_));
         return;
     }
     observer_->delete_later();
 }
 
-Ref Arena::execute(PyObject* callable, PyObject* args, PyObject* kwargs) {
-    require_running();
-    ReentryCheck reentry(*this);
-    ExecuteCall call(*observer_, callable, args, kwargs);
-    {
-        Detached detached;
-        enter(call.caller, [&] {
-            reentry.entered();
-            call.run(detached);
-        });
-        ArenaObserver::sync_observers(call.caller);
-    }
-    return call.outcome();
+bool Arena::is_full() const {
+    return threads_ ? !dedicated()->has_reserved_slot() : observer_->threads_inside() >= slots;
+}
+
+bool Arena::has_workers() const {
+    return concurrency > reserved_slots && (threads_ || thread_limit() > 1);
+}
+
+int Arena::most_threads() const {
+    if (!has_workers())
+        return 1;
+    return threads_ ? concurrency - reserved_slots : std::min(concurrency, thread_limit());
+}
+
+// Starting a phase announces work as enqueue does, with a fence. An empty task would do as well,
+// but would start a thread.
+void Arena::readvertise_to_own_threads() {
+    native_->start_parallel_phase();
+    native_->end_parallel_phase();
 }
 
 Arena::ReentryCheck::ReentryCheck(Arena& arena) : arena_(arena) {
@@ -152,11 +112,15 @@ void Arena::ReentryCheck::entered() noexcept {
         arena_.reentering_slots_ -= std::exchange(held_, 0);
 }
 
-void Arena::require_free_slot() {
-    require_outside_hooks();
+bool Arena::has_free_slot() {
     const ThreadContext& thread = ThreadContext::here();
     int held = thread.slots_held(*observer_);
-    if (held > 0 && held + helpers.others_idle_inside(thread) >= slots)
+    return held == 0 || held + helpers.others_idle_inside(thread) < slots;
+}
+
+void Arena::require_free_slot() {
+    require_outside_hooks();
+    if (!has_free_slot())
         raise(PyExc_RuntimeError,
               "this wait runs no tasks itself, and its thread holds the only slot that is left in "
               "the arena, so nothing could run them: wait outside the arena, wait without a "
@@ -180,20 +144,34 @@ Ref isolate(Ref callable) {
 
 void Arena::start_phase() {
     require_running();
+    if (!threads_)
+        require_shared_worker();
     set_threads_started(true);
-    native_.start_parallel_phase();
+    native_->start_parallel_phase();
 }
 
 void Arena::end_phase(bool fast_leave) {
     if (stopped())
         return;
 #if TBB_PREVIEW_PARALLEL_PHASE
-    native_.end_parallel_phase(fast_leave);
+    native_->end_parallel_phase(fast_leave);
 #else
     using Phase = tbb::task_arena::parallel_phase;
-    native_.end_parallel_phase(fast_leave ? Phase::flags(Phase::end_flag_fast_leave())
-                                          : Phase::flags());
+    native_->end_parallel_phase(fast_leave ? Phase::flags(Phase::end_flag_fast_leave())
+                                           : Phase::flags());
 #endif
+}
+
+bool finalize() {
+    require_running();
+    Detached detached;
+    end_helper_threads();
+    tbb::task_scheduler_handle handle(tbb::attach{});
+    if (!tbb::finalize(handle, std::nothrow))
+        return false;
+    on_shared_workers_ended();
+    set_threads_started(false);
+    return true;
 }
 
 Ref current_arena() {

@@ -3,8 +3,9 @@
 #pragma once
 
 #include "arena/arena_observer.hpp"
-#include "arena/global_control.hpp"
+#include "arena/dedicated_threads.hpp"
 #include "arena/helper_threads.hpp"
+#include "python/lifecycle.hpp"
 
 #include <oneapi/tbb/task_arena.h>
 
@@ -16,25 +17,44 @@ struct ArenaSettings {
     tbb::task_arena::priority priority;
     bool fast_leave;
     bool pinned;
+    std::string thread_name; // of a dedicated arena's threads, which add their numbers
 };
 
 class Arena : public std::enable_shared_from_this<Arena> {
   public:
-    explicit Arena(const ArenaSettings& settings);
+    // With `threads`, a dedicated arena.
+    Arena(const ArenaSettings& settings, std::optional<DedicatedThreads::Owner> threads);
     // The calling thread's implicit arena.
-    Arena();
+    explicit Arena(int default_concurrency);
     ~Arena();
-
-    Ref execute(PyObject* callable, PyObject* args, PyObject* kwargs);
 
     void start_phase();
     void end_phase(bool fast_leave);
 
+    // Has oneTBB run `call` in the arena. If a shared arena is full, that may be on another thread.
+    // If a dedicated one is, this returns false instead. Blocks, so the thread is detached.
+    template <class Call> bool enter(ThreadContext& thread, Call&& call) {
+        if (thread.is_in(*observer_))
+            return native_->execute(call), true;
+        std::optional<int> slot;
+        if (!threads_)
+            advertise_new_work(); // a full arena makes a task of the call
+        else if ((slot = dedicated()->take_reserved_slot()))
+            thread.assigned_slot = {*slot, false};
+        else
+            return false;
+        change_depth(thread, +1);
+        native_->execute(call);
+        change_depth(thread, -1);
+        if (slot)
+            dedicated()->release_reserved_slot(*slot);
+        return true;
+    }
+
     // Runs `call` in the arena on this thread, keeping `isolation`. False if no slot was free.
-    // Blocks, so the thread is detached.
     template <class Call> bool try_execute(IsolationTag isolation, Call&& call) {
         ThreadContext& thread = ThreadContext::here();
-        if (!thread.is_in(*observer_) && observer_->threads_inside() >= slots)
+        if (!thread.is_in(*observer_) && is_full())
             return false;
         const Frame* frame = thread.frame;
         bool entered = false;
@@ -46,6 +66,10 @@ class Arena : public std::enable_shared_from_this<Arena> {
         });
         return entered;
     }
+
+    // Whether a user's thread would find no slot now, and whether it ever could.
+    bool is_full() const;
+    bool admits_callers() const { return !threads_ || reserved_slots > 0; }
 
     // Refuses an entry that could never get a slot, because every one is held by a thread that
     // went on into another arena and now wants to come back in.
@@ -61,10 +85,29 @@ class Arena : public std::enable_shared_from_this<Arena> {
         int held_ = 0;
     };
 
-    // Raises if this thread's own slots leave none for another thread to run the work in.
+    // False if this thread's own slots leave none for another thread to run the work in.
+    bool has_free_slot();
     void require_free_slot();
     void require_outside_hooks() const;
 
+    // Called before oneTBB is given a task.
+    void on_task_submitted() noexcept {
+        set_threads_started(true);
+        advertise_new_work();
+        if (threads_)
+            dedicated()->on_task_submitted();
+    }
+    void readvertise_to_own_threads();
+
+    bool has_workers() const;
+    // How many threads could be running tasks here.
+    int most_threads() const;
+    // Null for a shared arena.
+    DedicatedThreads* dedicated() const { return threads_ ? threads_->get() : nullptr; }
+    ArenaObserver& observer() const { return *observer_; }
+    tbb::task_arena& native() { return *native_; }
+
+  private:
     // Says that a task is coming, to the waiters that have stopped looking for one.
     void advertise_new_work() noexcept {
         if (sleeping_waiters.empty())
@@ -72,27 +115,14 @@ class Arena : public std::enable_shared_from_this<Arena> {
         ++advertisements;
         sleeping_waiters.wake();
     }
-
-    bool has_workers() const { return concurrency > reserved_slots && thread_limit() > 1; }
-    ArenaObserver& observer() const { return *observer_; }
-    tbb::task_arena& native() { return native_; }
-
-  private:
-    template <class Call> void enter(ThreadContext& thread, Call&& call) {
-        if (thread.is_in(*observer_))
-            return native_.execute(call);
-        advertise_new_work(); // a full arena makes a task of the call
-        change_depth(thread, +1);
-        native_.execute(call);
-        change_depth(thread, -1);
-    }
     static void change_depth(ThreadContext& thread, int step) {
         std::lock_guard lock(thread.nesting->mutex);
         thread.nesting->depth += step;
     }
 
-    tbb::task_arena native_;
+    std::shared_ptr<tbb::task_arena> native_; // dedicated threads keep it until they have left
     ArenaObserver* observer_;
+    std::optional<DedicatedThreads::Owner> threads_;
     std::atomic<int> reentering_slots_{0};
 
   public:
@@ -108,6 +138,9 @@ class Arena : public std::enable_shared_from_this<Arena> {
 
 // Calls `callable` in a new isolated region.
 Ref isolate(Ref callable);
+
+// Ends oneTBB's threads and ours. False if the scheduler is still in use.
+bool finalize();
 
 // The Python object of the arena that this thread is in, if there is one yet.
 Ref current_arena();

@@ -1,5 +1,6 @@
 #include "arena/arena_observer.hpp"
 
+#include "arena/limits.hpp"
 #include "arena/observer.hpp"
 #include "platform/sanitizer.hpp"
 #include "python/lifecycle.hpp"
@@ -40,9 +41,9 @@ void end_disabled_entries(OccupiedSlot& slot) {
 
 } // namespace
 
-ArenaObserver::ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned)
-    : task_scheduler_observer(arena), id(trace::new_id()), constrained(constrained),
-      pinned(pinned) {
+ArenaObserver::ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned, bool dedicated)
+    : task_scheduler_observer(arena), id(trace::new_id()), constrained(constrained), pinned(pinned),
+      dedicated(dedicated) {
     tsan_release(this);
 }
 
@@ -79,7 +80,8 @@ std::shared_ptr<Subscription> ArenaObserver::subscribe(std::shared_ptr<Observer>
     std::erase_if(subscriptions_, [&](const auto& subscription) {
         return subscription->is_off() && ended.emplace_back(subscription);
     });
-    auto subscription = std::make_shared<Subscription>(std::move(observer), last_serial_ + 1);
+    auto subscription =
+        std::make_shared<Subscription>(std::move(observer), last_serial_ + 1, dedicated);
     subscriptions_.push_back(subscription);
     ++last_serial_;
     subscriptions_changed();
@@ -136,13 +138,31 @@ void ArenaObserver::exit_early(ThreadContext& thread, const Subscription& subscr
     }
 }
 
+void ArenaObserver::answer_closing_observers(ThreadContext& thread) noexcept {
+    OccupiedSlot* slot = thread.slot;
+    if (!slot || slot->open_entries.empty() || stopped())
+        return;
+    slot->in_hooks = true;
+    auto is_awaited = [](const ObserverEntry& entry) {
+        return entry.subscription->exits_awaited.load();
+    };
+    while (auto entry = take_entry(*slot, is_awaited))
+        entry->subscription->leave(*slot, *entry);
+    end_disabled_entries(*slot);
+    slot->in_hooks = false;
+}
+
 void ArenaObserver::on_scheduler_entry(bool is_worker) {
     tsan_acquire(this);
     OccupiedSlot& slot = ThreadContext::here().push_slot(*this, is_worker);
+    slot.sets_mask = pinned;
     ++inside_;
+    if (is_worker)
+        on_shared_worker_entry();
     if (!on_main_thread())
         set_threads_started(true);
-    trace::record_instant(trace::Kind::entry, 0, id, is_worker);
+    trace::record_instant(
+        {.kind = trace::Kind::entry, .arena = id, .value = slot.is_worker, .slot = slot.index});
     update(slot);
     // oneTBB has marked a joining worker as idle, and asserts against it if a hook has given it a
     // task. A wait for nothing clears the mark.
@@ -158,7 +178,7 @@ void ArenaObserver::on_scheduler_exit(bool) {
         // On a pinned arena oneTBB has already put the outer mask back, and a hook that restores
         // what it saw on entry would pin the thread again.
         if (observer.pinned) {
-            slot.mask = Affinity::of_thread();
+            slot.mask.read();
             slot.restore_on_leaving = true;
         }
         slot.in_hooks = true;
@@ -167,7 +187,12 @@ void ArenaObserver::on_scheduler_exit(bool) {
         if (slot.restore_on_leaving)
             slot.mask.apply();
     }
-    trace::record_instant(trace::Kind::exit, 0, observer.id, slot.is_worker);
+    trace::record_instant({.kind = trace::Kind::exit,
+                           .arena = observer.id,
+                           .value = slot.is_worker,
+                           .slot = slot.index});
+    if (slot.is_worker && !observer.dedicated)
+        on_shared_worker_exit();
     thread.pop_slot();
     --observer.inside_;
     if (!forked())

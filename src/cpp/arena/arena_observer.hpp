@@ -17,7 +17,7 @@ class Observer;
 
 class ArenaObserver final : public tbb::task_scheduler_observer {
   public:
-    ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned);
+    ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned, bool dedicated);
     ~ArenaObserver() override;
 
     // Hands this over for deletion once the last thread has left the arena.
@@ -37,11 +37,16 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
     // Gives this thread its exits from `subscription` without leaving the arena.
     static void exit_early(ThreadContext& thread, const Subscription& subscription) noexcept;
 
+    // For a dedicated thread, which does not leave when it is idle: gives it its exits from the
+    // observers that are being closed, and its mask back from those that have been turned off.
+    static void answer_closing_observers(ThreadContext& thread) noexcept;
+
     int threads_inside() const { return inside_.load(); }
 
     const std::uint32_t id;
     const bool constrained;
     const bool pinned; // oneTBB skips the binding for a constraint that excludes nothing
+    const bool dedicated;
     WaitList slot_waiters;
     PyObject* weak_arena = nullptr; // the arena's Python object
 

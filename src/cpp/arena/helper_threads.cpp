@@ -4,80 +4,75 @@
 #include "python/lifecycle.hpp"
 
 #include <deque>
-#include <list>
-#include <thread>
 
 namespace pytbbobs {
 namespace {
 
 // Threads stay for a while after a job, so that a loop of short timed waits does not start one each
-// time.
-class Threads {
+// time. Only one with the stack size that is now configured takes a job.
+class ThreadPool {
   public:
-    void send_to(std::shared_ptr<Arena> arena) {
+    // False if the OS refuses a thread.
+    bool send_to(std::shared_ptr<Arena> arena) {
         set_threads_started(true);
+        std::size_t stack = stack_size();
         std::lock_guard lock(mutex_);
-        jobs_.push_back(std::move(arena));
-        if (jobs_.size() <= idle_) {
+        Jobs& jobs = jobs_by_stack_[stack];
+        if (jobs.arenas.size() < jobs.idle_threads) {
             changed_.notify_all();
-            return;
+        } else if (auto thread = start_counted_thread(stack, [this, &jobs] { run(jobs); })) {
+            pthread_detach(*thread);
+            ++running_;
+            ++jobs.idle_threads;
+        } else {
+            return false;
         }
-        auto self = running_.emplace(running_.end());
-        *self = std::thread([this, self] { run(self); });
+        jobs.arenas.push_back(std::move(arena));
+        return true;
     }
 
     void end_all() {
         std::unique_lock lock(mutex_);
         ending_ = true;
         changed_.notify_all();
-        changed_.wait_for(lock, idle_timeout, [this] { return running_.empty(); });
+        changed_.wait_for(lock, idle_timeout, [this] { return running_ == 0; });
         ending_ = false;
-        replace_finished(lock, {});
     }
 
   private:
     static constexpr auto idle_timeout = std::chrono::seconds(1);
+    struct Jobs {
+        std::deque<std::shared_ptr<Arena>> arenas;
+        std::size_t idle_threads = 0;
+    };
 
-    void run(std::list<std::thread>::iterator self) {
-        // A new thread has its creator's mask, and the creator may be pinned.
-        Affinity::of_process().apply();
+    void run(Jobs& jobs) {
+        set_thread_name("tbb helper");
+        Affinity::of_process().apply(); // its creator may be pinned
         std::unique_lock lock(mutex_);
-        for (;;) {
-            ++idle_;
-            changed_.wait_for(lock, idle_timeout, [this] { return !jobs_.empty() || ending_; });
-            --idle_;
-            if (jobs_.empty())
+        for (;; ++jobs.idle_threads) {
+            changed_.wait_for(lock, idle_timeout, [&] { return !jobs.arenas.empty() || ending_; });
+            --jobs.idle_threads;
+            if (jobs.arenas.empty())
                 break;
-            auto arena = std::move(jobs_.front());
-            jobs_.pop_front();
+            auto arena = std::move(jobs.arenas.front());
+            jobs.arenas.pop_front();
             lock.unlock();
             arena->helpers.serve();
             arena.reset();
             lock.lock();
         }
-        std::thread handle = std::move(*self);
-        running_.erase(self);
+        --running_;
         changed_.notify_all();
-        replace_finished(lock, std::move(handle));
-    }
-
-    // Each thread joins the one that finished before it, so joining the last one joins them all.
-    void replace_finished(std::unique_lock<std::mutex>& lock, std::thread latest) {
-        std::swap(finished_, latest);
-        lock.unlock();
-        if (latest.joinable())
-            latest.join();
     }
 
     std::mutex mutex_; // guards all below
     std::condition_variable changed_;
-    std::deque<std::shared_ptr<Arena>> jobs_;
-    std::list<std::thread> running_;
-    std::thread finished_;
-    std::size_t idle_ = 0;
+    std::map<std::size_t, Jobs> jobs_by_stack_;
+    int running_ = 0;
     bool ending_ = false;
 };
-Threads& threads = *new Threads;
+ThreadPool& pool = *new ThreadPool;
 
 } // namespace
 
@@ -90,8 +85,18 @@ void HelperThreads::add(int callers, const ThreadContext* inside) {
     callers_ += callers;
     if (inside)
         ++callers_inside_[inside];
-    for (; serving_ < wanted(); ++serving_)
-        threads.send_to(arena_.shared_from_this());
+    if (DedicatedThreads* own = arena_.dedicated())
+        return own->set_helpers(wanted());
+    while (serving_ < wanted() && pool.send_to(arena_.shared_from_this()))
+        ++serving_;
+}
+
+bool HelperThreads::find_thread() {
+    if (DedicatedThreads* own = arena_.dedicated())
+        return own->can_make_progress();
+    add(0, nullptr);
+    std::lock_guard lock(mutex_);
+    return serving_ > 0 || arena_.has_workers();
 }
 
 void HelperThreads::remove(int callers, const ThreadContext* inside) {
@@ -101,7 +106,9 @@ void HelperThreads::remove(int callers, const ThreadContext* inside) {
     callers_ -= callers;
     if (inside && --callers_inside_[inside] == 0)
         callers_inside_.erase(inside);
-    if (serving_ > wanted())
+    if (DedicatedThreads* own = arena_.dedicated())
+        own->set_helpers(wanted());
+    else if (serving_ > wanted())
         waiters_.wake();
 }
 
@@ -131,7 +138,7 @@ void HelperThreads::serve() {
         });
         if (served)
             return;
-        if (arena_.observer().threads_inside() >= arena_.slots)
+        if (arena_.is_full())
             parker.sleep(std::nullopt);
     }
 }
@@ -150,9 +157,12 @@ std::unique_ptr<HelperRequest> HelperRequest::for_caller(std::shared_ptr<Arena> 
     auto counted = std::make_unique<HelperRequest>(
         arena, 0, thread.slots_held(arena->observer()) ? &thread : nullptr);
     arena->require_free_slot();
-    return std::make_unique<HelperRequest>(std::move(arena), 1, counted->caller_inside_);
+    auto request = std::make_unique<HelperRequest>(arena, 1, counted->caller_inside_);
+    if (!arena->helpers.find_thread())
+        raise_thread_refused();
+    return request;
 }
 
-void end_helper_threads() { threads.end_all(); }
+void end_helper_threads() { pool.end_all(); }
 
 } // namespace pytbbobs

@@ -1,5 +1,6 @@
 // Helper threads run an arena's tasks on behalf of callers that must not run any themselves.
 // They make timed waits, awaits and pipelines progress in an arena that gets no worker.
+// Shared arenas take them from one pool. A dedicated arena has its own.
 #pragma once
 
 #include "python/parker.hpp"
@@ -19,6 +20,8 @@ class HelperThreads {
     void add(int callers, const ThreadContext* inside);
     void remove(int callers, const ThreadContext* inside);
     int others_idle_inside(const ThreadContext& thread);
+    // For a caller that has asked for a helper. False if the OS has left the arena no thread.
+    bool find_thread();
     // Run by a helper thread.
     void serve();
 
@@ -40,7 +43,7 @@ class HelperRequest {
     HelperRequest(std::shared_ptr<Arena> arena, int threads, const ThreadContext* caller_inside);
     ~HelperRequest();
     HelperRequest(const HelperRequest&) = delete;
-    // For this thread, which is about to block. Raises if it leaves no slot.
+    // For this thread, which is about to block. Raises if there is no slot or no thread.
     static std::unique_ptr<HelperRequest> for_caller(std::shared_ptr<Arena> arena);
 
     const std::shared_ptr<Arena> arena;

@@ -26,7 +26,7 @@ void Subscription::enter(std::shared_ptr<Subscription> subscription, OccupiedSlo
     ++self.open_entries;
     bool entered = observer.run_hooks(entry, State::on, [&] {
         if (!std::exchange(slot.mask_saved, true))
-            slot.mask = Affinity::of_thread();
+            slot.mask.read();
         if (observer.wants_first_entry_ && observer.is_first_entry())
             observer.on_first_entry(slot.is_worker);
         if (!entry.interrupted)
@@ -46,7 +46,9 @@ void Subscription::leave(OccupiedSlot& slot, ObserverEntry& entry) noexcept {
     });
     if (!exited || entry.failed)
         slot.restore_on_leaving = true;
-    if (entry.interrupted || (!exited && observer->unpins_when_disabled()))
+    // A dedicated thread may never leave.
+    if (entry.interrupted || (!exited && observer->unpins_when_disabled()) ||
+        (dedicated && slot.restore_on_leaving))
         slot.restore_early = true;
     if (entry.owner)
         if (Attached python; python)
@@ -88,6 +90,7 @@ void Observer::disable() {
     subscription->state = Subscription::State::off;
     ArenaObserver::subscriptions_changed();
     on_disabled();
+    subscription->wake_idle_threads();
     changes.wake();
 }
 

@@ -13,8 +13,8 @@ class Arena;
 struct Subscription {
     enum class State { on, closing, off };
 
-    Subscription(std::shared_ptr<Observer> observer, std::uint64_t serial)
-        : observer(std::move(observer)), serial(serial) {}
+    Subscription(std::shared_ptr<Observer> observer, std::uint64_t serial, bool dedicated)
+        : observer(std::move(observer)), serial(serial), dedicated(dedicated) {}
 
     static void enter(std::shared_ptr<Subscription> subscription, OccupiedSlot& slot) noexcept;
     void leave(OccupiedSlot& slot, ObserverEntry& entry) noexcept;
@@ -22,11 +22,18 @@ struct Subscription {
         State expected = State::on;
         state.compare_exchange_strong(expected, State::closing);
     }
+    // A dedicated arena's idle threads have to be woken to notice a change.
+    void wake_idle_threads() const {
+        if (dedicated && open_entries > 0)
+            Parker::wake_all();
+    }
     bool is_off() const { return state.load() == State::off; }
 
     const std::shared_ptr<Observer> observer;
     const std::uint64_t serial;
+    const bool dedicated;
     std::atomic<State> state{State::on};
+    std::atomic<bool> exits_awaited{false};
     std::atomic<int> open_entries{0};
 };
 

@@ -14,7 +14,7 @@ void PinningObserver::set_masks(const std::vector<std::vector<int>>& masks) {
 
 void PinningObserver::on_scheduler_entry(bool) {
     ThreadContext& thread = ThreadContext::here();
-    auto slot = static_cast<std::size_t>(tbb::this_task_arena::current_thread_index());
+    auto slot = static_cast<std::size_t>(thread.slot_index());
     std::lock_guard lock(pins_mutex_);
     if (thread.frame->entry->subscription->is_off())
         return;

@@ -2,6 +2,8 @@
 
 #include <pthread.h>
 
+#include <algorithm>
+
 namespace pytbbobs {
 namespace {
 
@@ -23,21 +25,50 @@ pthread_key_t context_key() {
     return key;
 }
 
+Work* enclosing_work_of(const Frame* frame) {
+    for (; frame; frame = frame->outer) {
+        if (frame->work)
+            return frame->work;
+        if (frame->caller)
+            return frame->caller->enclosing_work;
+    }
+    return nullptr;
+}
+
+bool is_in_task(const Frame* frame) {
+    for (; frame; frame = frame->outer) {
+        if (frame->caller)
+            return frame->caller->in_task;
+        if (frame->work)
+            return true;
+    }
+    return false;
+}
+
 template <class Weigh> int sum_over(const Frame* frame, Weigh weigh) {
     int total = 0;
     for (; frame; frame = frame->outer)
-        total += weigh(*frame) + sum_over(frame->caller_frame, weigh);
-    return total;
-}
-
-int count_slots(const OccupiedSlot* slot, const ArenaObserver& observer) {
-    int total = 0;
-    for (; slot; slot = slot->outer)
-        total += slot->observer == &observer;
+        total += static_cast<int>(weigh(*frame));
     return total;
 }
 
 } // namespace
+
+Caller::Caller(const Frame* frame, const OccupiedSlot* slot)
+    : in_task(is_in_task(frame)), enclosing_work(enclosing_work_of(frame)) {
+    for (; slot; slot = slot->outer)
+        arenas.push_back(slot->observer);
+    for (; frame; frame = frame->outer) {
+        in_hook |= frame->kind == Frame::Kind::hook;
+        if (frame->work)
+            works.push_back(frame->work);
+        if (const Caller* earlier = frame->caller) {
+            in_hook |= earlier->in_hook;
+            works.insert(works.end(), earlier->works.begin(), earlier->works.end());
+            arenas.insert(arenas.end(), earlier->arenas.begin(), earlier->arenas.end());
+        }
+    }
+}
 
 ThreadContext& ThreadContext::here() {
     if (!own_context) {
@@ -56,7 +87,9 @@ OccupiedSlot& ThreadContext::push_slot(ArenaObserver& observer, bool is_worker) 
     OccupiedSlot* fresh = unused_ ? std::exchange(unused_, unused_->outer) : new OccupiedSlot;
     fresh->observer = &observer;
     fresh->outer = slot;
-    fresh->is_worker = is_worker;
+    auto assigned = std::exchange(assigned_slot, std::nullopt);
+    fresh->index = assigned ? assigned->index : tbb::this_task_arena::current_thread_index();
+    fresh->is_worker = assigned ? assigned->is_worker : is_worker;
     fresh->epoch = fresh->last_subscription = 0;
     fresh->in_hooks = fresh->mask_saved = fresh->restore_on_leaving = fresh->restore_early = false;
     return *(slot = fresh);
@@ -68,7 +101,9 @@ void ThreadContext::pop_slot() {
 }
 
 bool ThreadContext::in_hook() const {
-    return sum_over(frame, [](const Frame& open) { return open.kind == Frame::Kind::hook; }) > 0;
+    return sum_over(frame, [](const Frame& open) {
+               return open.kind == Frame::Kind::hook || (open.caller && open.caller->in_hook);
+           }) > 0;
 }
 
 bool ThreadContext::in_hooks_of(const ArenaObserver& observer) const {
@@ -79,21 +114,38 @@ bool ThreadContext::in_hooks_of(const ArenaObserver& observer) const {
 }
 
 int ThreadContext::slots_held(const ArenaObserver& observer) const {
-    return count_slots(slot, observer) + sum_over(frame, [&](const Frame& open) {
-               return count_slots(open.caller_slot, observer);
-           });
+    int total = sum_over(frame, [&](const Frame& open) {
+        return open.caller ? std::ranges::count(open.caller->arenas, &observer) : 0;
+    });
+    for (const OccupiedSlot* held = slot; held; held = held->outer)
+        total += held->observer == &observer;
+    return total;
 }
 
 int ThreadContext::tasks_open(const Work& work) const {
-    return sum_over(frame, [&](const Frame& open) { return open.work == &work; });
+    return sum_over(frame, [&](const Frame& open) {
+        return (open.work == &work) +
+               (open.caller ? std::ranges::count(open.caller->works, &work) : 0);
+    });
 }
 
-Work* ThreadContext::enclosing_work() const {
-    for (const Frame* open = frame; open;
-         open = open->caller_frame ? open->caller_frame : open->outer)
-        if (open->work)
-            return open->work;
-    return nullptr;
+Work* ThreadContext::enclosing_work() const { return enclosing_work_of(frame); }
+
+bool ThreadContext::in_task() const { return is_in_task(frame); }
+
+int ThreadContext::slot_index() const {
+    return slot ? slot->index : tbb::this_task_arena::current_thread_index();
+}
+
+Affinity ThreadContext::mask_without_hooks() const {
+    const Affinity* saved = nullptr;
+    for (const OccupiedSlot* held = slot; held; held = held->outer) {
+        if (held->mask_saved)
+            saved = &held->mask;
+        if (held->sets_mask)
+            break;
+    }
+    return saved ? *saved : Affinity::of_thread();
 }
 
 } // namespace pytbbobs

@@ -9,12 +9,12 @@
 
 #include <cstdint>
 #include <memory>
+#include <optional>
 #include <vector>
 
 namespace pytbbobs {
 
 class ArenaObserver;
-
 struct Subscription;
 class Work; // only its address is used here
 
@@ -30,6 +30,7 @@ struct ObserverEntry {
 struct OccupiedSlot {
     ArenaObserver* observer = nullptr;
     OccupiedSlot* outer = nullptr;
+    int index = 0; // in a dedicated arena ours, and otherwise oneTBB's
     bool is_worker = false;
     bool in_hooks = false;
     std::uint64_t epoch = 0;
@@ -40,6 +41,8 @@ struct OccupiedSlot {
     bool restore_on_leaving = false;
     bool restore_early = false;
     Affinity mask; // from before the first hook
+
+    bool sets_mask = false; // the arena's constraints pin its threads
 };
 
 // How many arenas deep the thread is, for a thread that wants to change this one's mask.
@@ -49,6 +52,18 @@ struct Nesting {
 };
 
 struct Frame;
+
+// Where a thread was when it called an execute() that another thread runs. It is a copy, because
+// an interrupted caller may leave before the call has ended.
+struct Caller {
+    Caller(const Frame* frame, const OccupiedSlot* slot);
+
+    std::vector<const Work*> works;
+    std::vector<const ArenaObserver*> arenas; // once for each slot held
+    bool in_hook = false;
+    bool in_task = false;
+    Work* enclosing_work = nullptr;
+};
 
 class ThreadContext {
   public:
@@ -69,6 +84,18 @@ class ThreadContext {
     int slots_held(const ArenaObserver& observer) const;
     int tasks_open(const Work& work) const;
     Work* enclosing_work() const;
+    bool in_task() const;
+    // Negative outside any arena.
+    int slot_index() const;
+    // The CPUs that the thread would have if no observer had pinned it.
+    Affinity mask_without_hooks() const;
+
+    // Set just before the thread enters a dedicated arena.
+    struct Assignment {
+        int index;
+        bool is_worker;
+    };
+    std::optional<Assignment> assigned_slot;
 
     OccupiedSlot* slot = nullptr;
     Frame* frame = nullptr;
@@ -98,9 +125,7 @@ struct Frame {
     Frame* const outer;
 
     ObserverEntry* entry = nullptr; // of a hook
-    // Of an execute() that oneTBB handed to this thread.
-    const Frame* caller_frame = nullptr;
-    const OccupiedSlot* caller_slot = nullptr;
+    const Caller* caller = nullptr; // of an execute() that was handed to this thread
 };
 
 inline IsolationTag ThreadContext::isolation() const {

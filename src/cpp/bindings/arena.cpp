@@ -1,4 +1,4 @@
-// Binds arena/: the topology, global controls, arenas and observers.
+// Binds arena/: the topology, limits, arenas, their threads and observers.
 #include "arena/arena.hpp"
 #include "arena/pinning_observer.hpp"
 #include "arena/python_observer.hpp"
@@ -11,28 +11,11 @@
 namespace pytbbobs {
 namespace {
 
-using tbb::global_control;
-
 void prepare_for_new_arena() {
     require_running();
     read_topology();
     ArenaObserver::delete_detached();
 }
-
-// Written against the C API, because pybind11's argument handling would double the cost of a call.
-PyObject* execute(PyObject*, PyObject* const* args, Py_ssize_t count) {
-    return as_c_function([&] {
-        if (count != 4 || !PyTuple_Check(args[2]) || !PyDict_Check(args[3]))
-            raise(PyExc_TypeError, "execute(handle, callable, args, kwargs)");
-        auto* arena = static_cast<Arena*>(PyCapsule_GetPointer(args[0], nullptr));
-        return arena ? arena->execute(args[1], args[2], args[3]) : Ref();
-    });
-}
-
-PyMethodDef functions[] = {
-    {"execute", _PyCFunction_CAST(execute), METH_FASTCALL, nullptr},
-    {},
-};
 
 void bind_info(py::module_& module) {
     module.def("numa_nodes", [] { return read_topology(), tbb::info::numa_nodes(); });
@@ -49,19 +32,25 @@ void bind_info(py::module_& module) {
     module.attr("HEADER_VERSION") = TBB_VERSION_STRING;
 }
 
-void bind_controls(py::module_& module) {
-    py::class_<Control>(module, "Control")
-        .def_static("parallelism",
-                    [](std::size_t threads) {
-                        return std::make_unique<Control>(global_control::max_allowed_parallelism,
-                                                         threads);
-                    })
-        .def_static("stack_size", [](std::size_t bytes) {
-            return std::make_unique<Control>(global_control::thread_stack_size, bytes);
-        });
+void bind_limits(py::module_& module) {
+    module.def("set_limits", [](int shared, int total, std::size_t stack) {
+        set_limits({shared, total, stack});
+    });
+    module.def("set_threads_left", set_threads_left);
     module.def("thread_limit", [] { return require_running(), thread_limit(); });
     module.def("stack_size", [] { return require_running(), stack_size(); });
+    // threading.stack_size() resets the size as it reads it.
+    module.def("python_stack_size", PyThread_get_stacksize);
+    module.def("limited_by_os", limited_by_os);
+    module.def("total_is_limited", permits::limited);
+    module.def("shared_workers_started", shared_workers_started);
     module.def("finalize", finalize);
+}
+
+void bind_dedicated_threads(py::module_& module) {
+    py::class_<DedicatedThreads::Owner>(module, "DedicatedThreads").def(py::init<std::size_t>());
+    module.def("set_thread_announcer", DedicatedThreads::set_announcer);
+    module.def("set_thread_name", set_thread_name);
 }
 
 void bind_observers(py::module_& module) {
@@ -86,16 +75,20 @@ void bind_observers(py::module_& module) {
 void bind_arena_class(py::module_& module) {
 
     py::class_<Arena, std::shared_ptr<Arena>>(module, "Arena")
-        .def(py::init([] { return prepare_for_new_arena(), std::make_shared<Arena>(); }))
+        .def(py::init([](int concurrency) {
+            return prepare_for_new_arena(), std::make_shared<Arena>(concurrency);
+        }))
         .def(py::init([](int numa_id, int core_type, int threads_per_core, int concurrency,
-                         int reserved, int priority, bool fast_leave, bool pinned) {
+                         int reserved, int priority, bool fast_leave, bool pinned,
+                         DedicatedThreads::Owner* threads, std::string thread_name) {
             using Priority = tbb::task_arena::priority;
             constexpr Priority priorities[] = {Priority::low, Priority::normal, Priority::high};
             prepare_for_new_arena();
             auto constraints = constraints_of(numa_id, core_type, threads_per_core);
             return std::make_shared<Arena>(
                 ArenaSettings{constraints.set_max_concurrency(concurrency), reserved,
-                              priorities[priority], fast_leave, pinned});
+                              priorities[priority], fast_leave, pinned, thread_name},
+                threads ? std::optional(std::move(*threads)) : std::nullopt);
         }))
         .def("publish",
              [](py::object self) {
@@ -108,6 +101,16 @@ void bind_arena_class(py::module_& module) {
         .def_readonly("concurrency", &Arena::concurrency)
         .def_readonly("reserved_slots", &Arena::reserved_slots)
         .def_readonly("implicit", &Arena::implicit)
+        .def("end_threads",
+             [](Arena& arena) {
+                 if (arena.dedicated() && !stopped())
+                     arena.dedicated()->end();
+             })
+        .def("inherited_cpus",
+             [](const Arena& arena) {
+                 return arena.dedicated() ? std::optional(arena.dedicated()->cpus()) : std::nullopt;
+             })
+        .def("has_free_slot", &Arena::has_free_slot)
         .def("require_free_slot", &Arena::require_free_slot)
         .def("start_phase", &Arena::start_phase)
         .def("end_phase", &Arena::end_phase);
@@ -122,13 +125,13 @@ void bind_arena_class(py::module_& module) {
 
 void bind_arena(py::module_& module) {
     bind_info(module);
-    bind_controls(module);
+    bind_limits(module);
+    bind_dedicated_threads(module);
     bind_arena_class(module);
     bind_observers(module);
-    PyModule_AddFunctions(module.ptr(), functions);
     module.def("current_arena", current_arena);
-    module.def("current_slot", tbb::this_task_arena::current_thread_index);
-    module.def("in_task", [] { return ThreadContext::here().enclosing_work() != nullptr; });
+    module.def("current_slot", [] { return ThreadContext::here().slot_index(); });
+    module.def("in_task", [] { return ThreadContext::here().in_task(); });
     module.def("in_arena_call", [] { return ThreadContext::here().frame != nullptr; });
     module.def("isolate", isolate);
 }

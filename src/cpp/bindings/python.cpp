@@ -20,6 +20,7 @@ void bind_python(py::module_& module) {
     });
     module.def("stop_for_exit", stop_for_exit);
     module.def("stopped", stopped);
+    module.def("stopped_by_fork", forked);
     module.def("require_running", require_running);
     module.def("report",
                [](Ref exception, Ref where) { report(std::move(exception), where.get()); });

@@ -1,10 +1,31 @@
-// Binds tasks/: task groups.
+// Binds tasks/: execute and task groups.
 #include "bindings/casters.hpp"
+#include "tasks/execute.hpp"
 #include "tasks/group.hpp"
 
 namespace pytbbobs {
 
+namespace {
+
+// Written against the C API, because pybind11's argument handling would double the cost of a call.
+PyObject* execute_fast(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    return as_c_function([&] {
+        if (count != 4 || !PyTuple_Check(args[2]) || !PyDict_Check(args[3]))
+            raise(PyExc_TypeError, "execute(handle, callable, args, kwargs)");
+        auto* arena = static_cast<Arena*>(PyCapsule_GetPointer(args[0], nullptr));
+        return arena ? execute(*arena, args[1], args[2], args[3]) : Ref();
+    });
+}
+
+PyMethodDef functions[] = {
+    {"execute", _PyCFunction_CAST(execute_fast), METH_FASTCALL, nullptr},
+    {},
+};
+
+} // namespace
+
 void bind_tasks(py::module_& module) {
+    PyModule_AddFunctions(module.ptr(), functions);
     py::class_<Group, Work>(module, "Group")
         .def_static("create",
                     [] {

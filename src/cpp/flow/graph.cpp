@@ -124,9 +124,14 @@ bool Graph::is_misplaced() const {
 }
 
 void Graph::on_task_created() noexcept {
-    set_threads_started(true);
-    ready_queues_.front().arena->advertise_new_work();
     hold();
+    ready_queues_.front().arena->on_task_submitted();
+}
+
+void Graph::on_task_finished() noexcept {
+    if (auto* threads = ready_queues_.front().arena->dedicated(); threads && !stopped())
+        threads->on_task_taken();
+    release();
 }
 
 void Graph::before_idle() noexcept {

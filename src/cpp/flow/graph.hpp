@@ -61,7 +61,7 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     std::vector<std::shared_ptr<Arena>> move_to(const std::shared_ptr<Arena>& arena);
     void request_freeing();
     void on_task_created() noexcept override;
-    void on_task_finished() noexcept override { release(); }
+    void on_task_finished() noexcept override;
     void before_idle() noexcept override;
     void on_idle() noexcept override;
     void on_cancel() noexcept override;

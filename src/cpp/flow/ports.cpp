@@ -21,12 +21,13 @@ void Node::count_drop() {
         return;
     if (counters.dropped.add(1) == 1)
         graph.note_first_drop();
-    trace::record_instant(trace::Kind::drop, id, 0, 1);
+    trace::record_instant({.kind = trace::Kind::drop, .node = id, .value = 1});
 }
 
 void Node::count_queued(std::int64_t change) {
     std::int64_t queued = counters.queued.add(change);
-    trace::record_instant(trace::Kind::depth, id, 0, queued);
+    trace::record_instant(
+        {.kind = trace::Kind::depth, .node = id, .value = static_cast<std::int32_t>(queued)});
 }
 
 void Input::reoffer_refused() {

@@ -98,7 +98,8 @@ void SegmentInput::read_on_this_thread(Ref iterator) {
 void SegmentInput::send(Item& item, Outcome outcome, Ticks start) {
     Ticks end = ticks();
     if (item && trace::active())
-        trace::record({start, end, trace::Kind::call, id});
+        trace::record(
+            {.start = start, .end = end, .node = id, .slot = ThreadContext::here().slot_index()});
     if (end - start < microsecond)
         expect_gil_handover(end);
     ItemReceiver* successor = outcome == Outcome::done ? output.item_receiver() : segment_output;

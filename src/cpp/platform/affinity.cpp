@@ -2,29 +2,42 @@
 
 #include <unistd.h>
 
+#include <algorithm>
+#include <cerrno>
+
 namespace pytbbobs {
 
-Affinity::Affinity(const std::vector<int>& cpus) : Affinity() {
+Affinity::Affinity(const std::vector<int>& cpus)
+    : sets_(static_cast<std::size_t>(std::ranges::max(cpus) / CPU_SETSIZE + 1)) {
     for (int cpu : cpus)
-        CPU_SET(cpu, &mask_);
+        CPU_SET_S(cpu, bytes(), sets_.data());
+}
+
+void Affinity::read(pid_t thread) {
+    if (sets_.empty())
+        sets_.resize(1);
+    // The kernel refuses a mask that is smaller than its own.
+    while (sched_getaffinity(thread, bytes(), sets_.data()) != 0 && errno == EINVAL)
+        sets_.resize(2 * sets_.size());
 }
 
 Affinity Affinity::of_thread(pid_t thread) {
     Affinity affinity;
-    sched_getaffinity(thread, sizeof affinity.mask_, &affinity.mask_);
+    affinity.read(thread);
     return affinity;
 }
 
 const Affinity& Affinity::of_process() {
-    static const Affinity process = of_thread(getpid());
+    // Never destroyed: threads left behind at exit still use it.
+    static const Affinity& process = *new Affinity(of_thread(getpid()));
     return process;
 }
 
 std::vector<int> Affinity::cpus() const {
     std::vector<int> cpus;
-    for (int cpu = 0; cpu < CPU_SETSIZE; ++cpu)
-        if (CPU_ISSET(cpu, &mask_))
-            cpus.push_back(cpu);
+    for (std::size_t cpu = 0; cpu < 8 * bytes(); ++cpu)
+        if (CPU_ISSET_S(cpu, bytes(), sets_.data()))
+            cpus.push_back(static_cast<int>(cpu));
     return cpus;
 }
 

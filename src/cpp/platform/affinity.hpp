@@ -10,18 +10,22 @@ namespace pytbbobs {
 
 class Affinity {
   public:
-    Affinity() { CPU_ZERO(&mask_); }
+    Affinity() = default;
     explicit Affinity(const std::vector<int>& cpus);
     // Zero names the calling thread.
     static Affinity of_thread(pid_t thread = 0);
     // Read once, at the first call, which has to come before anything is pinned.
     static const Affinity& of_process();
 
-    void apply(pid_t thread = 0) const { sched_setaffinity(thread, sizeof mask_, &mask_); }
+    // As of_thread(), but into this mask's own memory.
+    void read(pid_t thread = 0);
+    void apply(pid_t thread = 0) const { sched_setaffinity(thread, bytes(), sets_.data()); }
     std::vector<int> cpus() const;
 
   private:
-    cpu_set_t mask_;
+    std::size_t bytes() const { return sets_.size() * sizeof(cpu_set_t); }
+
+    std::vector<cpu_set_t> sets_; // one holds 1,024 CPUs
 };
 
 } // namespace pytbbobs

@@ -25,18 +25,12 @@ struct ThreadFlags {
 };
 thread_local ThreadFlags thread_flags;
 
-void release_thread_state(void*) {
-    thread_flags.ended = true;
-    if (Attached python; python)
-        PyGILState_Release(PyGILState_LOCKED);
-}
-
 // Takes one extra count on the thread state, so that it lasts as long as the thread. It must be
 // released before glibc clears CPython's thread keys. A thread_local destructor is not enough: the
 // libstdc++ that wheels link runs those from a key of its own.
 void keep_thread_state() {
     PyGILState_Ensure();
-    __cxa_thread_atexit_impl(release_thread_state, nullptr, &native_thread_setup);
+    __cxa_thread_atexit_impl([](void*) { release_thread_state(); }, nullptr, &native_thread_setup);
 }
 
 void spin_for_handover() {
@@ -115,6 +109,13 @@ Attached::~Attached() {
     if (state_ == PyGILState_UNLOCKED)
         end_handover();
     threads_inside.fetch_sub(1);
+}
+
+void release_thread_state() noexcept {
+    if (std::exchange(thread_flags.ended, true) || !thread_flags.native)
+        return;
+    if (Attached python; python)
+        PyGILState_Release(PyGILState_LOCKED);
 }
 
 int Attached::count() noexcept { return threads_inside.load(); }

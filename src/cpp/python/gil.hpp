@@ -43,6 +43,9 @@ class Detached {
 // threads then spin for it, which is several times quicker than sleeping on it and being woken.
 void expect_gil_handover(Ticks now) noexcept;
 
+// Frees a native thread's state and thread-local objects now, and not only when it ends.
+void release_thread_state() noexcept;
+
 // `prepare` is called, attached, each time a native thread comes in from outside Python.
 void set_native_thread_setup(Ref prepare);
 

@@ -1,6 +1,6 @@
 #include "python/parker.hpp"
 
-#include "platform/affinity.hpp"
+#include "platform/thread.hpp"
 #include "python/lifecycle.hpp"
 
 #include <pthread.h>
@@ -30,10 +30,6 @@ thread_local Parker* innermost_parker = nullptr;
 
 Parker::Parker(bool periodic) : periodic_(periodic || on_main_thread()), outer_(innermost_parker) {
     std::lock_guard lock(registry.mutex);
-    if (periodic_ && !registry.timer_running) {
-        std::thread(wake_periodically).detach();
-        registry.timer_running = true;
-    }
     registry.waiters.push_back(this);
     innermost_parker = this;
 }
@@ -46,15 +42,28 @@ Parker::~Parker() {
     std::erase(registry.waiters, this);
 }
 
-// oneTBB's wait has no timeout, so only another thread can end it.
+// oneTBB's wait has no timeout, so only another thread can end it. If the OS refuses that thread,
+// the wait still ends with its work.
+void Parker::use_timer() {
+    std::lock_guard lock(registry.mutex);
+    uses_timer_ = true;
+    if (registry.timer_running)
+        return;
+    if (auto timer = start_thread(1 << 20, wake_periodically)) {
+        pthread_detach(*timer);
+        registry.timer_running = true;
+    }
+}
+
 void Parker::wake_periodically() {
+    set_thread_name("tbb timer");
     Affinity::of_process().apply(); // its creator may be pinned
     for (;;) {
         std::this_thread::sleep_for(period);
         std::lock_guard lock(registry.mutex);
         registry.timer_running = false;
         for (Parker* parker : registry.waiters) {
-            if (parker->periodic_) {
+            if (parker->uses_timer_) {
                 parker->wake();
                 registry.timer_running = true;
             }
@@ -84,6 +93,8 @@ void Parker::spin(Ticks limit) const noexcept {
 }
 
 void Parker::sleep(Deadline deadline) noexcept {
+    if (periodic_)
+        deadline = std::min(deadline.value_or(Clock::time_point::max()), Clock::now() + period);
     {
         std::unique_lock lock(mutex_);
         auto is_woken = [this] { return woken(); };
@@ -96,6 +107,8 @@ void Parker::sleep(Deadline deadline) noexcept {
 }
 
 void Parker::run_tasks() noexcept {
+    if (periodic_ && !uses_timer_)
+        use_timer();
     std::unique_lock lock(mutex_);
     if (!woken()) {
         latched_ = true;

@@ -39,6 +39,7 @@ class Parker {
     static void wake_all() noexcept;
 
   private:
+    void use_timer();
     static void wake_periodically();
 
     std::mutex mutex_; // guards latched_, and changes to woken_
@@ -47,6 +48,7 @@ class Parker {
     tbb_private::DispatchLatch latch_;
     bool latched_ = false; // only while the thread is in run_tasks()
     bool periodic_;
+    bool uses_timer_ = false; // changed under the registry's lock
     Parker* outer_;
 };
 

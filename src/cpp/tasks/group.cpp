@@ -40,12 +40,26 @@ void Group::invoke(const Call& task, PyObject* args) {
             report(take_exception(), task.callable.get());
         }
     }
-    if (start)
+    if (start) {
+        const OccupiedSlot& slot = *ThreadContext::here().slot;
         trace::record(
-            {.start = start, .end = ticks(), .arena = ThreadContext::here().slot->observer->id});
+            {.start = start, .end = ticks(), .arena = slot.observer->id, .slot = slot.index});
+    }
+}
+
+// oneTBB lends no thread to an arena of several slots that are all reserved, nor to a dedicated
+// one.
+void Group::find_thread_for_enqueued(Arena& arena) {
+    if (arena.reserved_slots == arena.concurrency && (arena.dedicated() || arena.concurrency > 1))
+        use_helpers_while_busy(true);
+    else if (!arena.dedicated())
+        require_shared_worker();
 }
 
 void Group::run(Arena& arena, Call call, bool enqueued, bool awaited) {
+    require_running();
+    if (enqueued)
+        find_thread_for_enqueued(arena);
     start(arena, call, [&](std::shared_ptr<Call> shared) {
         auto body = [this, task = std::move(shared)](LazyAttach& python) mutable {
             if (attach(python))

@@ -24,6 +24,7 @@ class Group final : public Work {
   private:
     bool keeps_arenas() const override { return false; }
     template <class Submit> void start(Arena& arena, Call& call, Submit submit);
+    void find_thread_for_enqueued(Arena& arena);
     void invoke(const Call& call, PyObject* args);
     void spawn_range(Arena& arena, std::shared_ptr<Call> call,
                      tbb::blocked_range<std::size_t> range);

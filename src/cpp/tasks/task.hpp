@@ -17,12 +17,14 @@ inline bool attach(LazyAttach& python) {
 
 // Counts a new task, and gives the function that runs it.
 template <class Body> auto make_task(Work& work, Arena& arena, IsolationTag isolation, Body body) {
-    set_threads_started(true);
     work.hold();
-    arena.advertise_new_work();
-    return [owner = &work, isolation, body = std::move(body)](auto destroy) mutable {
+    arena.on_task_submitted();
+    return [owner = &work, threads = arena.dedicated(), isolation,
+            body = std::move(body)](auto destroy) mutable {
         Work& work = *owner;
         LazyAttach python;
+        // Ends before the GIL is let go, so that the next submitter finds this thread free.
+        DedicatedThreads::RunningTask running(stopped() ? nullptr : threads);
         if (!stopped()) {
             Frame frame(Frame::Kind::task, isolation, &work);
             ++frame.thread.tasks_run;
@@ -46,6 +48,8 @@ template <class Body> void spawn(Work& work, Arena& arena, Body body) {
         return;
     // oneTBB lets a spawn miss a worker that is just falling asleep, trusting the spawner to get
     // to the task. A spawner that blocks never does, so announce it again after a fence.
+    if (arena.dedicated())
+        return arena.readvertise_to_own_threads();
     std::atomic_thread_fence(std::memory_order_seq_cst);
     tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, [](LazyAttach&) {}));
 }
@@ -55,13 +59,13 @@ template <class Body> void requeue(Work& work, Arena& arena, Body body) {
     if (ThreadContext::here().isolation() != no_isolation)
         return spawn(work, arena, std::move(body)); // an isolated wait never looks at the queue
     auto task = make_task(work, arena, no_isolation, std::move(body));
-    if (arena.has_workers())
+    if (arena.dedicated() || arena.has_workers())
         return tbb_private::enqueue_task(arena.native(), std::move(task));
     // Only a thread outside the arena submits to its queue.
     tbb::task_arena(1).execute([&] { tbb_private::submit_task(arena.native(), std::move(task)); });
 }
 
-// Behind the arena's other work. oneTBB lends a thread for it if the arena has no worker.
+// Behind the arena's other work. oneTBB lends a thread for it if a shared arena has no worker.
 template <class Body> void enqueue(Work& work, Arena& arena, Body body) {
     tbb_private::enqueue_task(arena.native(),
                               make_task(work, arena, no_isolation, std::move(body)));

@@ -2,7 +2,6 @@
 
 #include "python/gil.hpp"
 
-#include <oneapi/tbb/task_arena.h>
 #include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
@@ -80,18 +79,11 @@ void record(Event event) noexcept {
         missing.fetch_add(1, std::memory_order_relaxed);
         return;
     }
-    event.slot = tbb::this_task_arena::current_thread_index();
+
     event.cpu = sched_getcpu();
     std::size_t used = chunk->used.load(std::memory_order_relaxed);
     chunk->events[used] = event;
     chunk->used.store(used + 1, std::memory_order_release);
-}
-
-void record_instant(Kind kind, std::uint32_t node, std::uint32_t arena, std::int64_t value) {
-    if (!active())
-        return;
-    Ticks now = ticks();
-    record({now, now, kind, node, arena, static_cast<std::int32_t>(value)});
 }
 
 std::uint32_t new_id() noexcept {

@@ -39,9 +39,15 @@ struct Recording {
 extern std::atomic<std::uint64_t> active_session;
 inline bool active() noexcept { return active_session.load(std::memory_order_relaxed) != 0; }
 
-// Fills in the slot and the CPU.
+// Fills in the CPU.
 void record(Event event) noexcept;
-void record_instant(Kind kind, std::uint32_t node, std::uint32_t arena, std::int64_t value);
+// Fills in the times too.
+inline void record_instant(Event event) noexcept {
+    if (!active())
+        return;
+    event.start = event.end = ticks();
+    record(event);
+}
 
 // For nodes and arenas; never zero.
 std::uint32_t new_id() noexcept;

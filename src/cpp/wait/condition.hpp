@@ -38,6 +38,7 @@ class Latch {
         set_ = true;
         waiters_.wake();
     }
+    bool is_set() const { return set_; }
     bool wait(std::optional<double> timeout) {
         return await_condition(waiters_, deadline_from(timeout), [this] { return set_.load(); });
     }

@@ -8,6 +8,8 @@ bool await_exits(Observer& observer, std::optional<double> timeout) {
     auto subscription = observer.stop_entries();
     if (!subscription)
         return true;
+    subscription->exits_awaited = true;
+    subscription->wake_idle_threads();
     ThreadContext& thread = ThreadContext::here();
     ArenaObserver::exit_early(thread, *subscription);
     raise_pending_interrupt();

@@ -14,31 +14,37 @@ void Work::note_isolation(const Arena& arena, bool was_idle) noexcept {
 void Work::become_busy() noexcept {
     ++owner_references_;
     Py_INCREF(owner_);
-    if (use_helpers_ != UseHelpers::never)
+    if (use_helpers_)
         request_helpers_everywhere();
 }
 
-void Work::use_helpers_while_busy(UseHelpers when) {
-    if (stopped())
-        return;
-    use_helpers_ = when;
-    request_helpers_everywhere();
+void Work::use_helpers_while_busy(bool use) {
+    if (!stopped() && use_helpers_.exchange(use) != use)
+        request_helpers_everywhere();
+}
+
+void Work::require_threads() {
+    std::unique_lock lock(mutex_);
+    bool refused = std::ranges::any_of(helper_requests_, [](const auto& request) {
+        return !request->arena->helpers.find_thread();
+    });
+    lock.unlock();
+    if (refused)
+        raise_thread_refused();
 }
 
 void Work::request_helpers_everywhere() {
     std::vector<std::unique_ptr<HelperRequest>> replaced;
     std::lock_guard lock(mutex_);
     replaced.swap(helper_requests_);
-    if (use_helpers_ != UseHelpers::never && pending_.load() > 0)
+    if (use_helpers_ && pending_.load() > 0)
         for (const auto& arena : arenas_)
             request_helpers(arena);
 }
 
 void Work::request_helpers(const std::shared_ptr<Arena>& arena) {
-    bool reserved_only = arena->concurrency == arena->reserved_slots;
-    if (use_helpers_ == UseHelpers::always || reserved_only || thread_limit() == 1)
-        helper_requests_.push_back(
-            std::make_unique<HelperRequest>(arena, std::max(1, arena->reserved_slots), nullptr));
+    helper_requests_.push_back(
+        std::make_unique<HelperRequest>(arena, std::max(1, arena->reserved_slots), nullptr));
 }
 
 void Work::become_idle() noexcept {
@@ -47,7 +53,7 @@ void Work::become_idle() noexcept {
         return;
     Ref owner = Ref::steal(owner_);
     before_idle();
-    if (use_helpers_ != UseHelpers::never || !keeps_arenas()) {
+    if (use_helpers_ || !keeps_arenas()) {
         std::vector<std::unique_ptr<HelperRequest>> requests;
         std::vector<std::shared_ptr<Arena>> used;
         std::lock_guard lock(mutex_);
@@ -90,7 +96,7 @@ void Work::use_arena(const std::shared_ptr<Arena>& arena) {
             return;
         arenas_.push_back(arena);
         ++arenas_version_;
-        if (use_helpers_ != UseHelpers::never && pending_.load() > 0)
+        if (use_helpers_ && pending_.load() > 0)
             request_helpers(arena);
     }
     waiters_.wake();

@@ -50,8 +50,9 @@ class Work {
               bool ignore_reservations = false);
 
     // Has helper threads run the work whenever there is any, from now on.
-    enum class UseHelpers { never, if_workerless, always };
-    void use_helpers_while_busy(UseHelpers when);
+    void use_helpers_while_busy(bool use);
+    // For a caller that relies on that. Raises if the OS has left an arena no thread.
+    void require_threads();
 
   protected:
     // For a caller that is about to start work in `arena`.
@@ -91,7 +92,7 @@ class Work {
     std::mutex mutex_; // guards arenas_ and helper_requests_
     std::vector<std::shared_ptr<Arena>> arenas_;
     std::atomic<int> arenas_version_{0};
-    std::atomic<UseHelpers> use_helpers_{UseHelpers::never};
+    std::atomic<bool> use_helpers_{false};
     std::vector<std::unique_ptr<HelperRequest>> helper_requests_;
 };
 

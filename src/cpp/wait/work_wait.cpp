@@ -73,15 +73,18 @@ class WorkWait {
         if (chosen)
             return run_tasks_in(*chosen);
         Detached detached;
+        parker_.spin(60 * microsecond);
         block_until_needed([this] { parker_.sleep(deadline_); });
     }
 
     Arena* choose_arena(const std::vector<std::shared_ptr<Arena>>& arenas) const {
         auto rank = [this](const std::shared_ptr<Arena>& arena) {
-            return 2 * thread_.is_in(arena->observer()) + (arena.get() == preferred_);
+            if (thread_.is_in(arena->observer()))
+                return 3;
+            return arena->admits_callers() ? 1 + (arena.get() == preferred_) : 0;
         };
         auto best = std::ranges::max_element(arenas, {}, rank);
-        return best == arenas.end() ? nullptr : best->get();
+        return best == arenas.end() || rank(*best) == 0 ? nullptr : best->get();
     }
 
     void run_tasks_in(Arena& arena) {
@@ -99,7 +102,7 @@ class WorkWait {
                     for_slot.reset();
                     run_tasks_inside(arena, isolation);
                 });
-                if (!entered && arena.observer().threads_inside() >= arena.slots)
+                if (!entered && arena.is_full())
                     parker_.sleep(std::nullopt);
             });
             ArenaObserver::sync_observers(thread_);
@@ -127,8 +130,7 @@ class WorkWait {
     // Isolation may keep every thread that the arena can get from running the work.
     void note_stall(Arena& arena, bool& stalled, bool is_stalled) {
         arena.stalled_waiters += is_stalled - std::exchange(stalled, is_stalled);
-        int could_come = arena.has_workers() ? std::min(arena.concurrency, thread_limit()) : 1;
-        int threads = std::max(could_come, arena.observer().threads_inside());
+        int threads = std::max(arena.most_threads(), arena.observer().threads_inside());
         stalled_for_good_ = stalled && arena.stalled_waiters >= threads;
     }
 

@@ -9,13 +9,14 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from pytbbobs import _core
-from pytbbobs._arenas.constraints import Constraints, automatic, concurrency_of
-from pytbbobs._arenas.control import ConcurrencyWarning
+from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints, automatic, concurrency_of
+from pytbbobs._arenas.limits import limits
 from pytbbobs._arenas.state import (
     PRIORITIES,
     ArenaState,
     Settings,
     current_arena,
+    new_threads,
 )
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
 from pytbbobs._runtime import checks
@@ -33,6 +34,7 @@ def _settings(
     priority: str,
     leave_policy: str,
     name: str | None,
+    dedicated: bool,
 ) -> Settings:
     if isinstance(n_or_constraints, Constraints):
         constraints = dataclasses.replace(n_or_constraints)
@@ -43,7 +45,9 @@ def _settings(
     checks.one_of("priority", priority, PRIORITIES)
     checks.one_of("leave_policy", leave_policy, ("automatic", "fast"))
     checks.text_or_none("name", name)
-    return Settings(constraints, concurrency, reserved_slots, priority, leave_policy, name)
+    return Settings(
+        constraints, concurrency, reserved_slots, priority, leave_policy, name, dedicated
+    )
 
 
 class ArenaHandle:
@@ -51,6 +55,8 @@ class ArenaHandle:
 
     def __init__(self, settings: Settings, state: ArenaState | None = None) -> None:
         self.settings, self.state = settings, state
+        # Made now, since they take after the thread that makes the arena and not its first user.
+        self.threads = new_threads() if settings.dedicated and state is None else None
         self.lock = threading.RLock()  # guards initialising, and changes to the settings
 
 
@@ -58,6 +64,9 @@ class TaskArena(HasState):
     """A place for tasks to run, with a slot for each thread that may work there at once.
 
     `reserved_slots` of the slots are for your own threads; oneTBB's workers take the others.
+    Those move between arenas. With `dedicated`, the arena has threads of its own instead, which
+    start as work needs them, serve no other arena, and end with it.
+
     The settings are checked at once, and the arena is initialised when it is first used.
     """
 
@@ -69,8 +78,11 @@ class TaskArena(HasState):
         priority: Priority = "normal",
         leave_policy: LeavePolicy = "automatic",
         name: str | None = None,
+        dedicated: bool = False,
     ) -> None:
-        settings = _settings(n_or_constraints, reserved_slots, priority, leave_policy, name)
+        settings = _settings(
+            n_or_constraints, reserved_slots, priority, leave_policy, name, bool(dedicated)
+        )
         self._pytbbobs = ArenaHandle(settings)
 
     @staticmethod
@@ -91,13 +103,15 @@ class TaskArena(HasState):
         handle = self._pytbbobs
         with handle.lock:
             old = handle.settings
-            new = _settings(
+            checked = _settings(
                 old.constraints if n_or_constraints is None else n_or_constraints,
                 old.reserved_slots if reserved_slots is None else reserved_slots,
                 old.priority if priority is None else priority,
                 old.leave_policy if leave_policy is None else leave_policy,
                 old.name,
+                old.dedicated,
             )
+            new = dataclasses.replace(checked, thread_name_prefix=old.thread_name_prefix)
             if new != old and handle.state is not None:
                 raise RuntimeError(
                     "an active arena's settings cannot change: call terminate() first, or make "
@@ -125,13 +139,19 @@ class TaskArena(HasState):
 
     @property
     def name(self) -> str | None:
-        """The name that traces show."""
+        """The name that traces show, and that a dedicated arena's threads carry."""
         return self._pytbbobs.settings.name
+
+    @property
+    def dedicated(self) -> bool:
+        """Whether the arena has threads of its own."""
+        return self._pytbbobs.settings.dedicated
 
     def execute(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls `fn` inside the arena, and returns its result or raises its exception.
 
-        If every slot is taken, `fn` runs on another thread, with the caller's context variables.
+        If no slot is free for the caller, `fn` runs on another thread, with the caller's context
+        variables. In a dedicated arena, only the reserved slots are for callers.
         """
         state = self._pytbbobs.state or activate(self)
         return _core.execute(state.handle, fn, args, kwargs)
@@ -148,7 +168,7 @@ class TaskArena(HasState):
 
     @contextlib.contextmanager
     def parallel_phase(self, *, fast_leave: bool = False) -> Iterator[None]:
-        """Hints that more work is coming, so that idle workers span for the `with` block.
+        """Hints that more work is coming, so that idle workers stay for the `with` block.
 
         With `fast_leave`, they leave at once when it ends.
         """
@@ -166,30 +186,9 @@ class TaskArena(HasState):
         fields["max_concurrency"] = settings.concurrency
         shown += [f"{name}={value}" for name, value in fields.items() if value != automatic]
         shown += [f"reserved_slots={settings.reserved_slots}"]
+        shown += ["dedicated"] * settings.dedicated
         shown += ["active" if self._pytbbobs.state else "inactive"]
         return f"<pytbbobs.TaskArena {' '.join(shown)}>"
-
-
-def _warn_if_over_limit(settings: Settings) -> None:
-    limit = _core.thread_limit()
-    asked = settings.constraints.max_concurrency
-    if asked > limit and asked - settings.reserved_slots >= limit:
-        checks.warn(
-            ConcurrencyWarning(
-                f"the arena has {asked} slots but oneTBB's thread limit is {limit}: raise it "
-                f"with GlobalControl(max_allowed_parallelism={asked})"
-            )
-        )
-
-
-def warn_if_too_few_slots(name: str, wanted: int, arena: TaskArena) -> None:
-    if wanted > arena.max_concurrency():
-        checks.warn(
-            ConcurrencyWarning(
-                f"{name} is {wanted}, but the arena has {arena.max_concurrency()} slots: give "
-                "the arena more, or leave out arena="
-            )
-        )
 
 
 def activate(arena: TaskArena) -> ArenaState:
@@ -199,15 +198,27 @@ def activate(arena: TaskArena) -> ArenaState:
     _core.require_running()
     with handle.lock:
         if (state := handle.state) is None:
-            _warn_if_over_limit(handle.settings)
-            state = handle.state = ArenaState(handle.settings, explicit=True)
-            state.owner = weakref.ref(arena)
+            settings, threads, handle.threads = handle.settings, handle.threads, None
+            state = ArenaState(settings, explicit=True, threads=threads)
+            if settings.dedicated:
+                state.count_workers(settings.concurrency - settings.reserved_slots)
+            else:
+                limits.warn_if_arena_is_cut(
+                    settings.constraints.max_concurrency, settings.reserved_slots
+                )
+            handle.state, state.owner = state, weakref.ref(arena)
         return state
 
 
 def _attached_to(state: ArenaState) -> TaskArena:
     arena = TaskArena.__new__(TaskArena)
-    arena._pytbbobs = ArenaHandle(state.settings, state)
+    settings = state.settings
+    if not state.explicit and not state.implicit:  # so that it would come back the same size
+        constraints = dataclasses.replace(
+            settings.constraints, max_concurrency=min(settings.concurrency, MAX_SLOTS)
+        )
+        settings = dataclasses.replace(settings, constraints=constraints)
+    arena._pytbbobs = ArenaHandle(settings, state)
     return arena
 
 
@@ -230,27 +241,6 @@ def state_or_current(arena: TaskArena | None) -> ArenaState:
     return current_arena() if arena is None else activate(arena)
 
 
-def own_arena(
-    threads: int,
-    reserved_slots: int,
-    name: str,
-    constraints: Constraints | None = None,
-    *,
-    has_demand: bool = True,
-) -> TaskArena:
-    """An arena for an executor or pipeline, by default on the CPUs of the caller's arena."""
-    if constraints is None:
-        outer: ArenaState | None = _core.current_arena()
-        constraints = outer.settings.constraints if outer else Constraints()
-    constraints = dataclasses.replace(constraints, max_concurrency=threads)
-    concurrency_of(constraints)
-    # Where the thread limit has been raised for these workers, high priority keeps them ours.
-    settings = Settings(
-        constraints, threads, reserved_slots, "high" if has_demand else "normal", name=name
-    )
-    return public_arena(ArenaState(settings, explicit=False))
-
-
 def _report_failure(fn: object, exception: BaseException) -> None:
     _core.report(exception, fn)
 
@@ -265,14 +255,11 @@ def enqueue_in(
             "TaskGroup(arena).enqueue(fn)"
         )
     task = _core.Group.create()
-    # oneTBB lends no thread to an arena of several slots that are all reserved.
-    if state.reserved_slots == state.concurrency > 1:
-        task.use_helpers_while_busy(_core.UseHelpers.always)
     task.run(state, fn, args, kwargs, functools.partial(_report_failure, fn), True, False)
 
 
 def create_numa_task_arenas(
-    constraints: Constraints | None = None, reserved_slots: int = 0
+    constraints: Constraints | None = None, reserved_slots: int = 0, *, dedicated: bool = False
 ) -> list[TaskArena]:
     """One uninitialised arena for each NUMA node, each with the other constraints given."""
     if constraints is None:
@@ -283,6 +270,10 @@ def create_numa_task_arenas(
         raise ValueError("numa_id must be automatic (-1) here, since each arena gets its own")
     # Without tbbbind the list is [-1]; asking for node 0 then gives the error that says so.
     return [
-        TaskArena(dataclasses.replace(constraints, numa_id=max(node, 0)), reserved_slots)
+        TaskArena(
+            dataclasses.replace(constraints, numa_id=max(node, 0)),
+            reserved_slots,
+            dedicated=dedicated,
+        )
         for node in _core.numa_nodes()
     ]

@@ -5,6 +5,7 @@ import functools
 from typing import Final, Self
 
 from pytbbobs import _core
+from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._runtime import checks
 
 automatic: Final = -1
@@ -78,7 +79,7 @@ def concurrency_of(constraints: Constraints) -> int:
             f"the valid (numa_id, core_type) pairs are {pairs}"
         )
     if constraints.max_concurrency == automatic:
-        return cpus
+        return min(cpus, default_limit(), MAX_SLOTS)
     return checks.within("max_concurrency", constraints.max_concurrency, 1, MAX_SLOTS, or_automatic)
 
 

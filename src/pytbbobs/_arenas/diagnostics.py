@@ -6,7 +6,8 @@ import sys
 from typing import Any
 
 from pytbbobs import _core
-from pytbbobs._arenas.control import default_limit
+from pytbbobs._arenas.defaults import default_limit
+from pytbbobs._arenas.limits import limits
 from pytbbobs._runtime.loader import loaded_libraries
 
 VERSION = importlib.metadata.version("pytbbobs")
@@ -38,4 +39,5 @@ def diagnostics() -> dict[str, Any]:
         allowed_cpus=_core.process_cpus(),
         default_concurrency=default_limit(),
         thread_limit=_core.thread_limit(),
+        thread_limit_set_by=limits.cause(),
     )

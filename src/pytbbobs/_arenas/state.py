@@ -1,17 +1,22 @@
 """An initialised arena, shared by every object that uses it."""
 
 import dataclasses
+import itertools
 import threading
 import weakref
 from typing import Any
 
 from pytbbobs import _core
 from pytbbobs._arenas.constraints import ANYWHERE, Constraints, cpus_of, is_pinned, placement_of
+from pytbbobs._arenas.defaults import default_limit
+from pytbbobs._arenas.limits import limits
 from pytbbobs._runtime import registry
+from pytbbobs._runtime import threads as _threads  # noqa: F401  (it announces new threads)
 
 PRIORITIES = ("low", "normal", "high")
 
 _this_thread = threading.local()
+_unnamed = itertools.count()
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,35 +27,68 @@ class Settings:
     priority: str = "normal"
     leave_policy: str = "automatic"
     name: str | None = None
+    dedicated: bool = False
+    thread_name_prefix: str = ""  # by default the name
+
+
+def new_threads() -> _core.DedicatedThreads:
+    """A dedicated arena's threads, which will take after the calling one."""
+    return _core.DedicatedThreads(limits.stack_for_dedicated_thread())
 
 
 class ArenaState(_core.Arena):
-    scheduler_started = False
+    def __init__(
+        self,
+        settings: Settings | None,
+        *,
+        explicit: bool,
+        threads: _core.DedicatedThreads | None = None,
+    ) -> None:
+        """Without settings, the calling thread's implicit arena.
 
-    def __init__(self, settings: Settings | None, *, explicit: bool) -> None:
-        """Without settings, the calling thread's implicit arena."""
+        A dedicated arena takes over `threads`, if they were made earlier.
+        """
         if settings is None:
-            super().__init__()
+            super().__init__(default_limit())
             settings = Settings(Constraints(), self.concurrency, self.reserved_slots)
             self.cpus = cpus_of(ANYWHERE)
         else:
-            placement = placement_of(settings.constraints)
-            self.cpus = cpus_of(placement)
-            super().__init__(
-                *placement,
-                settings.concurrency,
-                settings.reserved_slots,
-                PRIORITIES.index(settings.priority),
-                settings.leave_policy == "fast",
-                is_pinned(placement),
-            )
-        ArenaState.scheduler_started = True
+            self._create(settings, threads or (new_threads() if settings.dedicated else None))
         self.settings = settings
         self.explicit = explicit  # made by the user, not by oneTBB or by this library
         self.owner: weakref.ref[Any] | None = None  # the TaskArena that stands for it
         self.observers: dict[_core.Observer, object] = {}  # keeps their owners alive
         self.handle = self.publish()
         registry.add(self)
+        limits.on_new_arena(settings.dedicated)
+
+    def _create(self, settings: Settings, threads: _core.DedicatedThreads | None) -> None:
+        placement = placement_of(settings.constraints)
+        pinned = is_pinned(placement)
+        self.cpus = cpus_of(placement)
+        prefix = settings.thread_name_prefix or settings.name or f"TaskArena-{next(_unnamed)}"
+        super().__init__(
+            *placement,
+            settings.concurrency,
+            settings.reserved_slots,
+            PRIORITIES.index(settings.priority),
+            settings.leave_policy == "fast",
+            pinned,
+            threads,
+            prefix.encode(errors="surrogatepass"),
+        )
+        if threads and not pinned:
+            self.cpus = tuple(self.inherited_cpus() or ())
+
+    def count_workers(self, workers: int) -> None:
+        """Says how many threads a dedicated arena may ask of a GlobalControl."""
+        limits.dedicated[self] = workers
+        limits.warn_if_dedicated_are_cut()
+
+    def end_threads(self) -> None:
+        """Lets a dedicated arena's threads end once they are idle, without waiting."""
+        limits.dedicated.pop(self, None)
+        super().end_threads()
 
     def __del__(self) -> None:
         if hasattr(self, "handle") and _core and not _core.stopped():

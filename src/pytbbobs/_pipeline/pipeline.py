@@ -4,8 +4,9 @@ import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any, Generic, Self, TypeVar, cast, overload
 
-from pytbbobs._arenas.arena import TaskArena, check_arena, public_arena, warn_if_too_few_slots
-from pytbbobs._arenas.control import default_limit, hard_limit
+from pytbbobs._arenas.arena import TaskArena
+from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints
+from pytbbobs._arenas.private import checked_where, has_fixed_slots, warn_if_too_few_slots
 from pytbbobs._arenas.state import current_explicit_arena
 from pytbbobs._pipeline.plan import Plan, Stage
 from pytbbobs._pipeline.run import AFTER_INTERRUPT, IN_FULL, Run
@@ -39,7 +40,7 @@ class _PipelineState:
         if stage.on_error is not None:
             checks.function("on_error", stage.on_error)
         checks.text_or_none("name", stage.name)
-        check_arena(stage.arena)
+        stage.arena = checked_where(stage.arena)
         if inspect.isasyncgenfunction(stage.function) and stage.kind != "flat_map":
             raise TypeError(f"an async generator cannot be a {stage.kind} stage: use flat_map")
         if stage.is_async and stage.arena:
@@ -47,12 +48,12 @@ class _PipelineState:
         if stage.concurrency is not None:
             arena = stage.arena or self.plan.arena
             most = 2**31 - 1
-            if not arena and not stage.is_async:
-                most = hard_limit() - 2 * default_limit() + 1 - self.plan.threads_asked_for()
+            if not has_fixed_slots(arena) and not stage.is_async:
+                most = MAX_SLOTS - (0 if stage.arena else self.plan.threads_asked_for())
             stage.concurrency = checks.within(
                 "concurrency", stage.concurrency, 1, most, ", or None for the arena's"
             )
-            if arena and not stage.is_async:
+            if not stage.is_async:
                 warn_if_too_few_slots("concurrency", stage.concurrency, arena)
         self.plan.stages.append(stage)
         self._run = None
@@ -94,6 +95,7 @@ class Pipeline(HasState, Generic[T]):
     Args:
         source: An iterable or async iterable. One thread reads it, not the consumer's.
         arena: Where stages run. By default the pipeline makes an arena that is big enough.
+            `Constraints` give it a dedicated one on those CPUs.
         ordered: Whether results keep the source's order, or come as they are finished.
         max_in_flight: The most items between the source and the consumer. By default, four
             times the stages' summed concurrency.
@@ -103,7 +105,7 @@ class Pipeline(HasState, Generic[T]):
     def __init__(
         self,
         source: Iterable[T] | AsyncIterable[T],
-        arena: TaskArena | None = None,
+        arena: TaskArena | Constraints | None = None,
         ordered: bool = True,
         max_in_flight: int | None = None,
         *,
@@ -113,17 +115,10 @@ class Pipeline(HasState, Generic[T]):
             check_iterable("source", source)
         if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
             raise RuntimeError("the source is a generator that has been used up: make a new one")
-        check_arena(arena)
+        where = checked_where(arena)
         if max_in_flight is not None:
             max_in_flight = checks.within("max_in_flight", max_in_flight, 1)
-        enclosing = current_explicit_arena()
-        plan = Plan(
-            source,
-            arena,
-            public_arena(enclosing) if enclosing else None,
-            bool(ordered),
-            max_in_flight,
-        )
+        plan = Plan(source, where, current_explicit_arena(), bool(ordered), max_in_flight)
         self._pytbbobs = _PipelineState(plan, progress)
 
     @overload
@@ -131,7 +126,7 @@ class Pipeline(HasState, Generic[T]):
         self,
         fn: Callable[[T], Awaitable[U]],
         concurrency: int | None = None,
-        arena: TaskArena | None = None,
+        arena: TaskArena | Constraints | None = None,
         on_error: OnError = None,
         name: str | None = None,
     ) -> "Pipeline[U]": ...
@@ -140,7 +135,7 @@ class Pipeline(HasState, Generic[T]):
         self,
         fn: Callable[[T], U],
         concurrency: int | None = None,
-        arena: TaskArena | None = None,
+        arena: TaskArena | Constraints | None = None,
         on_error: OnError = None,
         name: str | None = None,
     ) -> "Pipeline[U]": ...
@@ -149,7 +144,7 @@ class Pipeline(HasState, Generic[T]):
         self,
         fn: Native,
         concurrency: int | None = None,
-        arena: TaskArena | None = None,
+        arena: TaskArena | Constraints | None = None,
         on_error: OnError = None,
         name: str | None = None,
     ) -> "Pipeline[Any]": ...
@@ -157,7 +152,7 @@ class Pipeline(HasState, Generic[T]):
         self,
         fn: object,
         concurrency: int | None = None,
-        arena: TaskArena | None = None,
+        arena: TaskArena | Constraints | None = None,
         on_error: OnError = None,
         name: str | None = None,
     ) -> "Pipeline[Any]":
@@ -166,7 +161,8 @@ class Pipeline(HasState, Generic[T]):
         Args:
             fn: A function, an `async def` function or a native body.
             concurrency: The most calls at once. By default, the arena's concurrency.
-            arena: Where this stage runs, if not in the pipeline's arena.
+            arena: Where this stage runs, if not in the pipeline's arena. `Constraints` give it a
+                dedicated one, with a slot for each call at once.
             on_error: Gets a `flow.Failure` for each item that raises; the others go on. Without
                 it, the consumer gets the exception.
             name: For statistics, traces and notes on exceptions. By default, the function's.
@@ -178,7 +174,7 @@ class Pipeline(HasState, Generic[T]):
         self,
         fn: Callable[[T], object] | Native,
         concurrency: int | None = None,
-        arena: TaskArena | None = None,
+        arena: TaskArena | Constraints | None = None,
         on_error: OnError = None,
         name: str | None = None,
     ) -> Self:
@@ -190,7 +186,7 @@ class Pipeline(HasState, Generic[T]):
         self,
         fn: Callable[[T], Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]],
         concurrency: int | None = None,
-        arena: TaskArena | None = None,
+        arena: TaskArena | Constraints | None = None,
         on_error: OnError = None,
         name: str | None = None,
     ) -> "Pipeline[U]":

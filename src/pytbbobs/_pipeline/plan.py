@@ -6,7 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Literal
 
-from pytbbobs._arenas.arena import TaskArena
+from pytbbobs._arenas.private import Where, has_fixed_slots, slots_of
+from pytbbobs._arenas.state import ArenaState
 from pytbbobs.flow._errors import Failure
 
 
@@ -15,7 +16,7 @@ class Stage:
     kind: Literal["map", "filter", "flat_map", "batch"]
     function: Any = None
     concurrency: int | None = None
-    arena: TaskArena | None = None
+    arena: Where | None = None
     on_error: Callable[[Failure], object] | None = None
     name: str | None = None
     batch_size: int = 0
@@ -32,8 +33,8 @@ class Stage:
 @dataclasses.dataclass
 class Plan:
     source: Any
-    arena: TaskArena | None
-    enclosing_arena: TaskArena | None
+    arena: Where | None
+    enclosing_arena: ArenaState | None
     ordered: bool
     max_in_flight: int | None
     stages: list[Stage] = dataclasses.field(default_factory=list)
@@ -41,12 +42,12 @@ class Plan:
 
     def threads_asked_for(self) -> int:
         """By stages that have a concurrency and leave the arena to the pipeline."""
-        if self.arena:
+        if has_fixed_slots(self.arena):
             return 0
         return sum(s.concurrency or 0 for s in self.stages if not s.arena and not s.is_async)
 
     def concurrency_of(self, stage: Stage, default: int) -> int:
-        return stage.concurrency or (stage.arena.max_concurrency() if stage.arena else default)
+        return stage.concurrency or (slots_of(stage.arena) if stage.arena else default)
 
     def tokens(self, default_concurrency: int) -> list[int]:
         """How many items each segment may hold. flat_map and batch each start a new segment.

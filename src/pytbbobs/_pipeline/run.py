@@ -1,15 +1,19 @@
 """One run of a pipeline: its graph, the thread that reads its source, and its end."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
 from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
-from pytbbobs._arenas.arena import activate, own_arena
-from pytbbobs._arenas.control import LimitIncrease, default_limit
-from pytbbobs._pipeline.plan import Plan
+from pytbbobs._arenas import private
+from pytbbobs._arenas.arena import TaskArena, activate, public_arena
+from pytbbobs._arenas.constraints import automatic
+from pytbbobs._arenas.defaults import default_limit
+from pytbbobs._arenas.state import ArenaState
+from pytbbobs._pipeline.plan import Plan, Stage
 from pytbbobs._pipeline.segment import END, NOT_READY, Segment
 from pytbbobs.flow._body_nodes import start_source
 from pytbbobs.flow._graph import Graph
@@ -30,14 +34,9 @@ IN_FULL: Timeouts = (None, 0.25)
 class Run:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        arena, asked = plan.arena or plan.enclosing_arena, plan.threads_asked_for()
-        default = arena.max_concurrency() if arena else default_limit()
-        self._threads = asked + default - 1 if asked else 0
-        # Tasks that each read a pipeline would fill the arena that they are in with idle readers.
-        if arena is None or asked or (plan.arena is None and _core.in_task()):
-            constraints = arena.constraints if arena else None
-            arena = own_arena(default + asked, 1, "pipeline", constraints, has_demand=asked > 0)
-        self.graph = Graph(arena, "pipeline")
+        self._private: list[ArenaState] = []  # the dedicated arenas that end with this run
+        arena, default = self._choose_arena()
+        self.graph = Graph(public_arena(arena), "pipeline")
         self._graph = self.graph._pytbbobs
         self._graph.core.isolates_bodies = True
         self._arenas = {self._graph.arena}
@@ -45,10 +44,42 @@ class Run:
         self._segments = self._build(default)
         self._loop: EventLoop | None = None
         self._reader: threading.Thread | None = None
-        self._held: list[object] = []  # helper and extra threads, until the graph is idle
+        self._held: list[object] = []  # helper threads, until the graph is idle
         self._stopped = _core.Latch()
         self._lock = threading.RLock()  # keeps starting apart from closing
         self._started = self._closed = False
+
+    def _choose_arena(self) -> tuple[ArenaState, int]:
+        """Also gives the concurrency of a stage that names none."""
+        plan, enclosing = self._plan, self._plan.enclosing_arena
+        if isinstance(plan.arena, TaskArena):
+            return activate(plan.arena), plan.arena.max_concurrency()
+        if plan.arena:
+            constraints, default = plan.arena, private.slots_of(plan.arena)
+        elif enclosing:
+            constraints = dataclasses.replace(
+                enclosing.settings.constraints, max_concurrency=automatic
+            )
+            default = enclosing.concurrency
+        else:
+            constraints, default = private.enclosing_constraints(), default_limit()
+        asked = plan.threads_asked_for()
+        if asked or plan.arena:
+            slots = default + asked
+            self._private.append(private.dedicated_arena(constraints, slots, "pipeline", callers=1))
+            return self._private[-1], default
+        # Tasks that each read a pipeline would fill the arena that they are in with idle readers.
+        if enclosing and enclosing.has_free_slot() and not _core.in_task():
+            return enclosing, default
+        return private.shared_arena(constraints, default, "pipeline"), default
+
+    def _arena_of(self, stage: Stage) -> ArenaState | None:
+        if stage.arena is None:
+            return None
+        arena = private.arena_for(stage.arena, stage.concurrency, stage.name or "pipeline")
+        if not isinstance(stage.arena, TaskArena):
+            self._private.append(arena)
+        return arena
 
     def _build(self, default: int) -> list[Segment]:
         plan, graph = self._plan, self.graph
@@ -57,7 +88,7 @@ class Run:
         segments = [Segment(graph, next(tokens), *shared, plan.variables, name="source")]
         for stage in plan.stages:
             upstream = segments[-1]
-            arena = activate(stage.arena) if stage.arena else None
+            arena = self._arena_of(stage)
             self._arenas.add(arena or self._graph.arena)
             name = stage.name
             if stage.kind != "batch":
@@ -93,10 +124,7 @@ class Run:
                 raise RuntimeError("the pipeline has been closed")
             self._started = True
             self._reserve(1)
-            self._held += [
-                LimitIncrease("concurrency", self._threads),
-                *map(_core.HelperRequest, self._arenas),
-            ]
+            self._held += map(_core.HelperRequest, self._arenas)
             if is_async or any(stage.is_async for stage in plan.stages):
                 from pytbbobs._pipeline.event_loop import EventLoop
 
@@ -220,13 +248,17 @@ class Run:
             for generator in self._generators:
                 generator.close()
         finally:
+            for arena in self._private:
+                arena.end_threads()
             self._stopped.set()
 
     def wait(self, timeouts: Timeouts) -> None:
         if _core.stopped() or self._graph.core.is_running_here():
             return
         for_stages, for_source = timeouts
-        self._stopped.wait(for_stages)
+        if self._stopped.wait(for_stages):
+            for arena in self._private:
+                _core.join_threads(arena, 1.0)
         for thread in (self._reader, self._loop.thread if self._loop else None):
             if thread and thread.ident and thread is not threading.current_thread():
                 blocked = thread is not self._reader or self._segments[0].input.is_reading()

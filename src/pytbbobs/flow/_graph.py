@@ -4,8 +4,10 @@ import contextlib
 from typing import Self
 
 from pytbbobs import _core
-from pytbbobs._arenas.arena import TaskArena, activate, check_arena, public_arena, state_or_current
-from pytbbobs._arenas.state import current_explicit_arena
+from pytbbobs._arenas.arena import TaskArena, public_arena
+from pytbbobs._arenas.constraints import Constraints
+from pytbbobs._arenas.private import arena_for, checked_where
+from pytbbobs._arenas.state import current_arena, current_explicit_arena
 from pytbbobs._runtime import checks
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs.flow import _drawing
@@ -17,15 +19,20 @@ from pytbbobs.flow._stats import Stats, caption
 class Graph(HasState):
     """Nodes joined by edges, whose bodies run in one arena whoever sends the messages.
 
-    With no arena, that is the one that the constructing thread is in. `with` waits at the end,
-    and cancels first if the block raises.
+    With no arena, that is the one that the constructing thread is in. `Constraints` give it a
+    dedicated arena of its own on those CPUs. `with` waits at the end, and cancels first if the
+    block raises.
     """
 
-    def __init__(self, arena: TaskArena | None = None, name: str | None = None) -> None:
-        check_arena(arena)
+    def __init__(
+        self, arena: TaskArena | Constraints | None = None, name: str | None = None
+    ) -> None:
+        where = checked_where(arena)
         checks.text_or_none("name", name)
         self.name = name
-        self._pytbbobs = GraphState(self, state_or_current(arena))
+        self._pytbbobs = GraphState(
+            self, arena_for(where, None, name) if where else current_arena()
+        )
 
     @property
     def arena(self) -> TaskArena:
@@ -61,7 +68,7 @@ class Graph(HasState):
         _core.require_running()
         loop, idle = asyncio.get_running_loop(), asyncio.Event()
         if not state.core.idle():
-            state.arena.require_free_slot()
+            _core.HelperRequest(state.arena)  # raises if there is no slot or no thread
         state.count_awaiters(+1)
 
         def wake() -> None:
@@ -89,21 +96,23 @@ class Graph(HasState):
         """Whether a failure has cancelled the graph."""
         return bool(self._pytbbobs.failures.exceptions)
 
-    def reset(self, arena: TaskArena | None = None, clear_edges: bool = False) -> None:
+    def reset(
+        self, arena: TaskArena | Constraints | None = None, clear_edges: bool = False
+    ) -> None:
         """Empties the nodes, and makes a cancelled graph usable again.
 
         The graph moves to `arena`, or else to the explicit arena that the caller is in, or else
         arena_spans. Raises GraphStateError if it is running; a cancelled graph is waited for.
         """
         state = self._pytbbobs
-        check_arena(arena)
+        where = checked_where(arena)
         if state.core.is_running_here():
             raise GraphStateError(
                 "a graph cannot be reset from one of its own bodies: call cancel() here, and "
                 "reset() after the wait"
             )
         _core.require_running()
-        moved_to = current_explicit_arena() if arena is None else activate(arena)
+        moved_to = arena_for(where, None, self.name) if where else current_explicit_arena()
         was_cancelled = self.is_cancelled()
         if not was_cancelled and (state.core.has_bodies_to_run() or state.async_reservations):
             raise GraphStateError(

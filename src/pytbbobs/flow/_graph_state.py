@@ -116,9 +116,7 @@ class GraphState:
     def count_awaiters(self, change: int) -> None:
         with self.lock:
             self._awaiters += change
-            self.core.use_helpers_while_busy(
-                _core.UseHelpers["always" if self._awaiters else "never"]
-            )
+            self.core.use_helpers_while_busy(self._awaiters > 0)
 
     def put_result(self, status: int) -> bool:
         """What try_put gives for anything but a plain acceptance."""

@@ -237,7 +237,7 @@ inline BodyNode* BodyRunner::run_one(BodyNode& node, Item& item) {
     bool counted = had_input || item;
     if (trace::active() && counted)
         trace::record({body_start_, end, trace::Kind::call, node.id, queue_.arena->observer().id,
-                       static_cast<std::int32_t>(waiting)});
+                       static_cast<std::int32_t>(waiting), thread_.slot_index()});
     ItemReceiver* successor = route(node, item, outcome);
 
     QueueLock lock(graph_, &queue_);

@@ -1,0 +1,413 @@
+#include "arena/dedicated_threads.hpp"
+
+#include "python/interrupt.hpp"
+
+#include <semaphore.h>
+#include <unistd.h>
+
+#include <algorithm>
+
+namespace pytbbobs {
+namespace {
+
+PyObject* announcer = nullptr;
+
+// Tells `threading` of the calling thread, for as long as this lives.
+class PythonThread {
+  public:
+    PythonThread(const std::string& name, int number) {
+        Attached python;
+        if (!python)
+            return;
+        Ref arguments = Ref::steal(Py_BuildValue("y#i", name.data(), std::ssize(name), number));
+        on_end_ = arguments ? apply(announcer, arguments.get(), nullptr).release() : nullptr;
+        if (!on_end_)
+            report(take_exception(), announcer);
+    }
+    ~PythonThread() {
+        if (Attached python; python && on_end_ && !call(Ref::steal(on_end_).get()))
+            report(take_exception(), announcer);
+        release_thread_state();
+    }
+
+  private:
+    PyObject* on_end_ = nullptr;
+};
+
+// Ending would run oneTBB's thread destructors while the process is being torn down.
+void hang_if_stopped() {
+    if (stopped())
+        hang_thread();
+}
+
+} // namespace
+
+struct DedicatedThreads::Thread : std::enable_shared_from_this<Thread> {
+    explicit Thread(DedicatedThreads& owner) : owner(owner) { sem_init(&needed, 0, 0); }
+    ~Thread() { sem_destroy(&needed); }
+
+    DedicatedThreads& owner;
+    // A standby waits on this alone, so a fork before the first task finds it holding no lock.
+    sem_t needed;
+    Parker* parker = nullptr;
+    bool active = false; // counted as awake
+    bool is_worker = false;
+    bool lent = false; // it runs on a waiting caller's permit, and holds none of its own
+    int slot = -1;
+};
+
+thread_local DedicatedThreads::Thread* DedicatedThreads::RunningTask::looking = nullptr;
+
+int DedicatedThreads::SlotIndexes::take() {
+    if (freed_.empty())
+        return next_++;
+    auto lowest = std::ranges::min_element(freed_);
+    int index = *lowest;
+    freed_.erase(lowest);
+    return index;
+}
+
+DedicatedThreads::Owner::Owner(std::size_t stack_size)
+    : threads_(std::make_shared<DedicatedThreads>(stack_size)) {
+    require_running();
+    std::lock_guard lock(threads_->mutex_);
+    if (!threads_->start_standby())
+        raise_thread_refused();
+}
+
+DedicatedThreads::Owner::~Owner() {
+    if (threads_ && stopped())
+        new std::shared_ptr(std::move(threads_));
+    else if (threads_)
+        threads_->end();
+}
+
+DedicatedThreads::DedicatedThreads(std::size_t stack_size)
+    : stack_size_(stack_size),
+      attributes_(ThreadAttributes::of_this_thread(ThreadContext::here().mask_without_hooks())),
+      process_(getpid()) {}
+
+DedicatedThreads::~DedicatedThreads() {
+    if (process_ == getpid())
+        for (pthread_t thread : unjoined_)
+            pthread_detach(thread);
+}
+
+void DedicatedThreads::set_announcer(Ref announce) { announcer = announce.release(); }
+
+void DedicatedThreads::set_arena(Settings settings) {
+    std::lock_guard lock(mutex_);
+    arena_ = std::move(settings);
+    int workers = arena_.concurrency - arena_.reserved_slots;
+    reserved_slots_ = {0, arena_.slots - workers};
+    worker_slots_ = {arena_.slots - workers, arena_.slots};
+}
+
+void DedicatedThreads::on_task_submitted() noexcept {
+    if (unserved_.fetch_add(1) < 0 || !can_wake_)
+        return;
+    std::lock_guard lock(mutex_);
+    wake_threads();
+}
+
+// A thread that was woken for this task can stay in oneTBB's wait until the next, unless it holds
+// something that is wanted.
+void DedicatedThreads::on_task_taken() noexcept {
+    if (unserved_.fetch_sub(1) > 0 || !(ending_ || permits::limited()))
+        return;
+    std::lock_guard lock(mutex_);
+    for (Thread* thread : threads_)
+        if (thread->active)
+            thread->parker->wake();
+}
+
+void DedicatedThreads::RunningTask::start(DedicatedThreads& threads) noexcept {
+    if (looking && &looking->owner == &threads)
+        thread_ = std::exchange(looking, nullptr);
+    else
+        threads.on_task_taken();
+}
+
+void DedicatedThreads::RunningTask::finish() noexcept {
+    if (stopped())
+        return;
+    looking = thread_;
+    DedicatedThreads& threads = thread_->owner;
+    int idle = 1 - threads.unserved_.fetch_sub(1);
+    if (idle > int(thread_->is_worker) || threads.ending_ || permits::limited())
+        thread_->parker->wake();
+}
+
+void DedicatedThreads::set_helpers(int wanted) noexcept {
+    std::lock_guard lock(mutex_);
+    helpers_wanted_ = wanted;
+    if (helpers_active_ > wanted || lent_ > permits_lent())
+        for (Thread* thread : threads_)
+            if (thread->active && (thread->lent || !thread->is_worker))
+                thread->parker->wake();
+    wake_threads();
+}
+
+std::optional<int> DedicatedThreads::take_reserved_slot() {
+    std::lock_guard lock(mutex_);
+    return reserved_slots_.empty() ? std::nullopt : std::optional(reserved_slots_.take());
+}
+
+void DedicatedThreads::release_reserved_slot(int index) noexcept {
+    if (stopped())
+        return;
+    {
+        std::lock_guard lock(mutex_);
+        reserved_slots_.put(index);
+        wake_threads();
+    }
+    arena_.observer->slot_waiters.wake();
+}
+
+bool DedicatedThreads::has_reserved_slot() {
+    std::lock_guard lock(mutex_);
+    return !reserved_slots_.empty();
+}
+
+bool DedicatedThreads::can_make_progress() {
+    std::lock_guard lock(mutex_);
+    return !threads_.empty() || standby_coming_ || ending_ || start_standby();
+}
+
+void DedicatedThreads::end() noexcept {
+    std::lock_guard lock(mutex_);
+    ending_ = true;
+    if (arena_.native)
+        wake_threads();
+    if (process_ != getpid())
+        forget_parents_standby();
+    if (standby_)
+        sem_post(&std::exchange(standby_, nullptr)->needed);
+    for (Thread* thread : threads_)
+        thread->parker->wake();
+}
+
+void DedicatedThreads::join() {
+    std::vector<pthread_t> ended;
+    if (std::lock_guard lock(mutex_); have_ended())
+        ended.swap(unjoined_);
+    for (pthread_t thread : ended)
+        pthread_join(thread, nullptr);
+}
+
+void DedicatedThreads::retry() {
+    std::lock_guard lock(mutex_);
+    wake_threads(true);
+}
+
+void DedicatedThreads::wake_threads(bool first_in_queue) {
+    can_wake_ = true;
+    while (unserved_ > 0 && !stopped()) {
+        bool worker = !parked_workers_.empty() || !worker_slots_.empty();
+        if (!worker && !may_add_helper()) {
+            can_wake_ = false;
+            return;
+        }
+        auto& parked = worker ? parked_workers_ : parked_helpers_;
+        bool lent;
+        if ((parked.empty() && (standby_coming_ || !start_standby())) ||
+            !grant_permit(std::exchange(first_in_queue, false), lent))
+            return;
+        if (parked.empty()) {
+            activate(*standby_, worker, lent);
+            standby_coming_ = true;
+            sem_post(&std::exchange(standby_, nullptr)->needed);
+        } else {
+            // The latest to park has the warmest cache, and leaves the others asleep.
+            activate(*parked.back(), worker, lent);
+            parked.back()->parker->wake();
+            parked.pop_back();
+        }
+    }
+}
+
+// At the end, one helper clears out the tasks that nobody waited for.
+bool DedicatedThreads::may_add_helper() const {
+    return !reserved_slots_.empty() && helpers_active_ < std::max<int>(helpers_wanted_, ending_);
+}
+
+// A caller that only waits lets a thread run in its place. Under a limit of one, one always does.
+int DedicatedThreads::permits_lent() const {
+    return std::max<int>(helpers_wanted_, permits::none_exist());
+}
+
+bool DedicatedThreads::grant_permit(bool first_in_queue, bool& lent) {
+    lent = !permits::try_acquire(shared_from_this(), first_in_queue);
+    return !lent || lent_ < permits_lent();
+}
+
+void DedicatedThreads::activate(Thread& thread, bool is_worker, bool lent) {
+    if (thread.slot < 0) {
+        thread.is_worker = is_worker;
+        thread.slot = (is_worker ? worker_slots_ : reserved_slots_).take();
+    }
+    thread.active = true;
+    thread.lent = lent;
+    lent_ += lent;
+    helpers_active_ += !is_worker;
+    --unserved_;
+}
+
+bool DedicatedThreads::must_stop(const Thread& thread) const {
+    if (!thread.is_worker && helpers_active_ > std::max<int>(helpers_wanted_, ending_))
+        return true;
+    return thread.lent ? lent_ > permits_lent() : permits::should_release(*this);
+}
+
+// False if the thread is needed, or is one of the `may_stay_idle` that look ahead of any task.
+bool DedicatedThreads::try_deactivate(Thread& thread, int may_stay_idle) {
+    can_wake_ = true;
+    if (must_stop(thread))
+        ++unserved_;
+    else
+        for (int seen = unserved_;;) {
+            if (seen >= -may_stay_idle)
+                return false;
+            if (unserved_.compare_exchange_weak(seen, seen + 1))
+                break;
+        }
+    thread.active = false;
+    helpers_active_ -= !thread.is_worker;
+    if (thread.lent)
+        --lent_;
+    else
+        permits::release();
+    return true;
+}
+
+void DedicatedThreads::forget_parents_standby() {
+    standby_.reset();
+    unjoined_.clear();
+    live_ = 0;
+    process_ = getpid();
+}
+
+// Usually there is one already. There is none after a fork, a refusal or end(), and the caller may
+// then be a submitter, so the thread also sets its attributes itself.
+bool DedicatedThreads::start_standby() {
+    if (process_ != getpid())
+        forget_parents_standby();
+    if (standby_)
+        return true;
+    auto thread = std::make_shared<Thread>(*this);
+    auto started = start_counted_thread(stack_size_, [self = shared_from_this(), thread] {
+        self->attributes_.apply();
+        self->run(*thread);
+        --self->live_;
+        self->endings.wake();
+    });
+    if (!started)
+        return false;
+    ++live_; // in time: the thread cannot end before it has been posted to, under the lock
+    unjoined_.push_back(*started);
+    standby_ = std::move(thread);
+    return true;
+}
+
+void DedicatedThreads::run(Thread& self) {
+    set_thread_name("tbb standby");
+    if (!stand_by(self))
+        return;
+    Parker parker;
+    int number;
+    {
+        std::lock_guard lock(mutex_);
+        self.parker = &parker;
+        threads_.push_back(&self);
+        number = named_++;
+        standby_coming_ = false;
+        if (!ending_ && std::ssize(threads_) < arena_.slots)
+            start_standby();
+        wake_threads();
+    }
+    PythonThread python(arena_.name, number);
+    do
+        serve(self);
+    while (!self.is_worker && await_activation(self));
+    std::lock_guard lock(mutex_);
+    std::erase(threads_, &self);
+}
+
+// False if the thread is to end unused.
+bool DedicatedThreads::stand_by(Thread& self) {
+    for (;;) {
+        while (sem_wait(&self.needed) != 0) {
+        }
+        hang_if_stopped();
+        if (!self.active)
+            return false;
+        // A thread that was just finishing a task may have taken the new one by now.
+        std::unique_lock lock(mutex_);
+        if (ending_ || !try_deactivate(self, 0))
+            return true;
+        (self.is_worker ? worker_slots_ : reserved_slots_).put(std::exchange(self.slot, -1));
+        standby_ = self.shared_from_this();
+        standby_coming_ = false;
+        wake_threads();
+        lock.unlock();
+        arena_.observer->slot_waiters.wake();
+        if (permits::limited())
+            permits::offer();
+    }
+}
+
+// One stay in the arena: for a worker its whole life, and for a helper one spell of tasks.
+void DedicatedThreads::serve(Thread& self) {
+    ThreadContext& thread = ThreadContext::here();
+    thread.assigned_slot = {self.slot, true};
+    arena_.native->execute([&] {
+        do
+            run_tasks_while_active(self);
+        while (self.is_worker && await_activation(self));
+    });
+    {
+        std::lock_guard lock(mutex_);
+        (self.is_worker ? worker_slots_ : reserved_slots_).put(std::exchange(self.slot, -1));
+        if (!self.is_worker)
+            parked_helpers_.push_back(&self);
+        wake_threads();
+    }
+    arena_.observer->slot_waiters.wake();
+}
+
+void DedicatedThreads::run_tasks_while_active(Thread& self) {
+    for (;;) {
+        hang_if_stopped();
+        ArenaObserver::answer_closing_observers(ThreadContext::here());
+        {
+            std::lock_guard lock(mutex_);
+            if (try_deactivate(self, self.is_worker && !ending_ && !permits::limited())) {
+                if (self.is_worker)
+                    parked_workers_.push_back(&self);
+                wake_threads();
+                break;
+            }
+        }
+        RunningTask::looking = &self;
+        self.parker->run_tasks();
+        RunningTask::looking = nullptr;
+    }
+    if (permits::limited())
+        permits::offer();
+}
+
+// False if the thread is to end.
+bool DedicatedThreads::await_activation(Thread& self) {
+    for (;;) {
+        hang_if_stopped();
+        if (std::lock_guard lock(mutex_); self.active || ending_) {
+            if (!self.active)
+                std::erase(self.is_worker ? parked_workers_ : parked_helpers_, &self);
+            return self.active;
+        }
+        self.parker->sleep(std::nullopt);
+        ArenaObserver::answer_closing_observers(ThreadContext::here());
+    }
+}
+
+} // namespace pytbbobs

@@ -1,0 +1,160 @@
+// The threads of a dedicated arena. They serve no other arena, and keep their slots while idle.
+//
+// All the native arena's slots are reserved, so oneTBB sends it no worker, and this class hands the
+// slots out instead. A *worker* holds one of the worker slots from its start to its end. A *helper*
+// borrows a reserved slot, only while a HelperRequest asks for one.
+//
+// New work wakes every thread that sleeps in oneTBB's wait. So one idle worker stays there, and the
+// others are parked outside it and woken singly, one for each task that has no thread yet.
+//
+// A thread inherits its niceness from the one that starts it, and cannot get a lower one back. So
+// the arena's creator starts a *standby* thread, which does nothing until it is needed. It then
+// starts the next standby before it runs any of the user's code.
+#pragma once
+
+#include "arena/arena_observer.hpp"
+#include "arena/limits.hpp"
+
+#include <oneapi/tbb/task_arena.h>
+
+#include <string>
+
+namespace pytbbobs {
+
+class DedicatedThreads final : public permits::User,
+                               public std::enable_shared_from_this<DedicatedThreads> {
+  public:
+    // Ends the threads when it goes. The threads themselves keep the object alive until then.
+    class Owner {
+      public:
+        // Raises if the OS refuses the standby thread.
+        explicit Owner(std::size_t stack_size);
+        Owner(Owner&&) = default;
+        ~Owner();
+        DedicatedThreads* get() const { return threads_.get(); }
+
+      private:
+        std::shared_ptr<DedicatedThreads> threads_;
+    };
+
+    struct Settings {
+        std::shared_ptr<tbb::task_arena> native;
+        ArenaObserver* observer;
+        int concurrency, reserved_slots, slots;
+        std::string name;
+    };
+
+    explicit DedicatedThreads(std::size_t stack_size);
+    ~DedicatedThreads();
+    // Those of the arena's creator, which its constraints may replace.
+    std::vector<int> cpus() const { return attributes_.cpus.cpus(); }
+
+    // Called once, before any of the calls below.
+    void set_arena(Settings settings);
+
+    // Each task is announced before oneTBB gets it. It is then either counted off when it starts,
+    // by a RunningTask, or when it has ended, if it is one of oneTBB's own.
+    void on_task_submitted() noexcept;
+    void on_task_taken() noexcept;
+    class RunningTask;
+
+    void set_helpers(int wanted) noexcept;
+    // For a user's thread. Empty if all reserved slots are taken.
+    std::optional<int> take_reserved_slot();
+    void release_reserved_slot(int index) noexcept;
+    bool has_reserved_slot();
+    // Whether there is a thread, or one is on its way.
+    bool can_make_progress();
+
+    // From now on each thread ends as soon as there is nothing for it to do.
+    void end() noexcept;
+    bool have_ended() const { return live_.load() == 0; }
+    // Brief, once have_ended().
+    void join();
+    WaitList endings;
+
+    // `announce(name, number)` is called attached on each new thread. What it returns is called
+    // when that thread ends.
+    static void set_announcer(Ref announce);
+
+  private:
+    struct Thread;
+    class SlotIndexes {
+      public:
+        SlotIndexes(int first = 0, int end = 0) : next_(first), end_(end) {}
+        bool empty() const { return freed_.empty() && next_ == end_; }
+        int take();
+        void put(int index) { freed_.push_back(index); }
+
+      private:
+        int next_, end_;
+        std::vector<int> freed_;
+    };
+
+    void retry() override;
+
+    // These are called under the lock.
+    void wake_threads(bool first_in_queue = false);
+    bool may_add_helper() const;
+    int permits_lent() const;
+    bool grant_permit(bool first_in_queue, bool& lent);
+    void activate(Thread& thread, bool is_worker, bool lent);
+    bool must_stop(const Thread& thread) const;
+    bool try_deactivate(Thread& thread, int may_stay_idle);
+    bool start_standby();
+    void forget_parents_standby();
+
+    // These are run by the threads.
+    void run(Thread& self);
+    bool stand_by(Thread& self);
+    void serve(Thread& self);
+    void run_tasks_while_active(Thread& self);
+    bool await_activation(Thread& self);
+
+    const std::size_t stack_size_;
+    const ThreadAttributes attributes_;
+    Settings arena_{};
+
+    // Tasks that have not started, less the threads that are awake and looking for one.
+    alignas(64) std::atomic<int> unserved_{0};
+    // False while there is certainly no thread to wake, which spares a busy arena the lock.
+    alignas(64) std::atomic<bool> can_wake_{true};
+    std::atomic<bool> ending_{false};
+    std::atomic<int> live_{0};
+
+    std::mutex mutex_; // guards all below, each Thread's members, and changes to the three above
+    std::vector<Thread*> threads_; // past standby, and not ended
+    std::vector<Thread*> parked_workers_, parked_helpers_;
+    std::shared_ptr<Thread> standby_;
+    bool standby_coming_ = false;
+    pid_t process_;
+    std::vector<pthread_t> unjoined_;
+    SlotIndexes worker_slots_, reserved_slots_;
+    int helpers_wanted_ = 0, helpers_active_ = 0, lent_ = 0, named_ = 0;
+};
+
+// Spans one task of a dedicated arena, on whichever thread runs it.
+class DedicatedThreads::RunningTask {
+  public:
+    // Does nothing for null, which stands for a shared arena.
+    explicit RunningTask(DedicatedThreads* threads) noexcept {
+        if (threads)
+            start(*threads);
+    }
+    ~RunningTask() {
+        if (thread_)
+            finish();
+    }
+    RunningTask(const RunningTask&) = delete;
+
+  private:
+    friend class DedicatedThreads;
+    void start(DedicatedThreads& threads) noexcept;
+    void finish() noexcept;
+
+    // This thread, while it is a dedicated one that is looking for a task.
+    static thread_local Thread* looking;
+    Thread* thread_ = nullptr;
+};
+
+} // namespace pytbbobs

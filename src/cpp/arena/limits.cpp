@@ -1,0 +1,216 @@
+#include "arena/limits.hpp"
+
+#include "arena/topology.hpp"
+#include "python/lifecycle.hpp"
+#include "python/parker.hpp"
+
+#include <oneapi/tbb/global_control.h>
+
+#include <algorithm>
+#include <deque>
+
+namespace pytbbobs {
+namespace {
+
+using tbb::global_control;
+
+// Keeps one native control at the winning value; with several, oneTBB picks wrongly.
+class Parameter {
+  public:
+    explicit Parameter(global_control::parameter which) : which_(which) {}
+    void set(std::size_t value) {
+        if (value != std::exchange(value_, value))
+            control_ = value ? std::make_unique<global_control>(which_, value) : nullptr;
+    }
+
+  private:
+    const global_control::parameter which_;
+    std::size_t value_ = 0;
+    std::unique_ptr<global_control> control_;
+};
+
+constexpr int plenty = 1 << 30;
+
+struct State {
+    std::mutex mutex; // guards the members that are not atomic, and changes to the next four
+    std::atomic<int> total{0};
+    std::atomic<int> asked{0};
+    std::atomic<bool> limited_by_os{false};
+    std::atomic<int> workers_at_reading{0};
+    int shared = 0;
+    int given_to_dedicated = 0;
+    Parameter parallelism{global_control::max_allowed_parallelism};
+    Parameter stack{global_control::thread_stack_size};
+    std::deque<std::pair<const permits::User*, std::weak_ptr<permits::User>>> queue;
+
+    std::atomic<int> threads_left{plenty}; // at the reading, less ours that have started since
+    std::atomic<int> workers_started{0};
+    std::atomic<int> workers_inside{0};
+    std::atomic<int> permits_held{0};
+
+    int free_permits() const { return total - 1 - permits_held - workers_inside; }
+    int workers_that_fit() const {
+        return std::max<int>(workers_started, workers_at_reading + threads_left);
+    }
+
+    void apply() {
+        int by_default = tbb::info::default_concurrency();
+        asked = shared ? shared : by_default;
+        int allowed = std::min<int>(asked, 1 + workers_that_fit());
+        limited_by_os = allowed < asked;
+        // One more is held back for a queued user, so that oneTBB recalls a worker for it.
+        int left = total ? std::clamp(total - permits_held - !queue.empty(), 1, allowed) : allowed;
+        given_to_dedicated = allowed - left;
+        parallelism.set(static_cast<std::size_t>(shared || left < by_default ? left : 0));
+    }
+    void lock_and_apply() {
+        std::lock_guard lock(mutex);
+        apply();
+    }
+};
+// Never destroyed: threads left behind at exit still use it.
+State& state = *new State;
+
+void count_own_threads(int change) {
+    state.threads_left -= change;
+    if ((state.limited_by_os || 1 + state.workers_that_fit() < state.asked) && !stopped())
+        state.lock_and_apply();
+}
+
+} // namespace
+
+void set_limits(Limits limits) {
+    require_running();
+    read_topology();
+    bool total_changed;
+    {
+        std::lock_guard lock(state.mutex);
+        state.shared = limits.shared;
+        total_changed = state.total.exchange(limits.total) != limits.total;
+        state.stack.set(limits.stack_size);
+        state.apply();
+    }
+    if (!total_changed)
+        return;
+    if (state.permits_held > 0)
+        Parker::wake_all(); // idle threads give their permits back
+    permits::offer();
+}
+
+void set_threads_left(std::optional<int> threads) {
+    require_running();
+    std::lock_guard lock(state.mutex);
+    state.workers_at_reading = state.workers_started.load();
+    state.threads_left = threads.value_or(plenty);
+    state.apply();
+}
+
+int thread_limit() {
+    auto native = [] {
+        return static_cast<int>(
+            global_control::active_value(global_control::max_allowed_parallelism));
+    };
+    if (!permits::limited())
+        return native();
+    std::lock_guard lock(state.mutex);
+    return native() + state.given_to_dedicated;
+}
+
+std::size_t stack_size() { return global_control::active_value(global_control::thread_stack_size); }
+
+bool limited_by_os() { return state.limited_by_os; }
+
+void require_shared_worker() {
+    if (state.workers_that_fit() <= 0)
+        raise_thread_refused();
+}
+
+void raise_thread_refused() {
+    raise(PyExc_RuntimeError,
+          "can't start new thread: the system allows this process no more. Raise its cgroup's "
+          "pids.max, RLIMIT_NPROC (ulimit -u) or RLIMIT_AS (ulimit -v), or use fewer threads");
+}
+
+std::optional<pthread_t> start_counted_thread(std::size_t stack_size, std::function<void()> run) {
+    count_own_threads(+1);
+    auto thread = start_thread(stack_size, [run = std::move(run)] {
+        run();
+        count_own_threads(-1);
+    });
+    if (!thread) {
+        std::lock_guard lock(state.mutex);
+        state.workers_at_reading = state.workers_started.load();
+        state.threads_left = 0;
+        state.apply();
+    }
+    return thread;
+}
+
+void on_shared_worker_entry() {
+    thread_local bool counted = false;
+    if (!std::exchange(counted, true))
+        ++state.workers_started;
+    ++state.workers_inside;
+}
+
+void on_shared_worker_exit() {
+    --state.workers_inside;
+    if (permits::limited() && !stopped())
+        permits::offer();
+}
+
+int shared_workers_started() { return state.workers_started; }
+
+void on_shared_workers_ended() {
+    std::lock_guard lock(state.mutex);
+    state.threads_left += state.workers_at_reading.exchange(0);
+    state.workers_started = 0;
+}
+
+bool permits::limited() { return state.total != 0; }
+
+bool permits::none_exist() { return state.total == 1; }
+
+bool permits::try_acquire(const std::shared_ptr<User>& user, bool its_turn) {
+    if (!limited())
+        return ++state.permits_held, true;
+    std::lock_guard lock(state.mutex);
+    auto& queue = state.queue;
+    bool granted = !limited() || ((its_turn || queue.empty()) && state.free_permits() > 0);
+    auto is_ours = [&](const auto& entry) {
+        return entry.first == user.get() && !entry.second.expired();
+    };
+    if (granted)
+        ++state.permits_held;
+    else if (std::ranges::none_of(queue, is_ours))
+        queue.emplace_back(user.get(), user);
+    state.apply();
+    return granted;
+}
+
+void permits::release() { --state.permits_held; }
+
+void permits::offer() {
+    for (;;) {
+        std::shared_ptr<User> next;
+        {
+            std::lock_guard lock(state.mutex);
+            if (state.queue.empty() || (limited() && state.free_permits() <= 0))
+                return state.apply();
+            next = state.queue.front().second.lock();
+            state.queue.pop_front();
+        }
+        if (next)
+            next->retry();
+    }
+}
+
+bool permits::should_release(const User& holder) {
+    if (!limited())
+        return false;
+    std::lock_guard lock(state.mutex);
+    auto is_another = [&](const auto& entry) { return entry.first != &holder; };
+    return limited() && (state.free_permits() < 0 || std::ranges::any_of(state.queue, is_another));
+}
+
+} // namespace pytbbobs

@@ -1,0 +1,31 @@
+// Starting an OS thread with a chosen stack size, in a way that the OS may refuse.
+#pragma once
+
+#include "platform/affinity.hpp"
+
+#include <pthread.h>
+#include <signal.h>
+
+#include <functional>
+#include <optional>
+
+namespace pytbbobs {
+
+// Empty if the OS refuses. Otherwise the caller joins or detaches the thread.
+std::optional<pthread_t> start_thread(std::size_t stack_size, std::function<void()> run) noexcept;
+
+// What `top` and /proc show. At most 15 bytes.
+inline void set_thread_name(const char* name) { pthread_setname_np(pthread_self(), name); }
+
+// What a new thread inherits from the one that starts it.
+struct ThreadAttributes {
+    static ThreadAttributes of_this_thread(Affinity cpus);
+    // An unprivileged thread cannot lower its niceness, so that part may have no effect.
+    void apply() const;
+
+    Affinity cpus;
+    sigset_t blocked_signals;
+    int niceness;
+};
+
+} // namespace pytbbobs

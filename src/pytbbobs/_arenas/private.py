@@ -1,0 +1,80 @@
+"""The `arena=` of an executor, pipeline or graph, and the private arenas that they make."""
+
+import dataclasses
+
+from pytbbobs import _core
+from pytbbobs._arenas.arena import TaskArena, activate
+from pytbbobs._arenas.constraints import Constraints, automatic, concurrency_of
+from pytbbobs._arenas.limits import ConcurrencyWarning
+from pytbbobs._arenas.state import ArenaState, Settings
+from pytbbobs._runtime import checks
+
+Where = TaskArena | Constraints
+
+_UNCONSTRAINED = Constraints()
+
+
+def checked_where(where: object) -> Where | None:
+    """Constraints are checked against the machine now, and copied."""
+    if isinstance(where, Constraints):
+        concurrency_of(where)
+        return dataclasses.replace(where)
+    if where is not None and not isinstance(where, TaskArena):
+        raise TypeError(f"arena must be a TaskArena, Constraints or None, not {where!r}")
+    return where
+
+
+def slots_of(where: Where) -> int:
+    return where.max_concurrency() if isinstance(where, TaskArena) else concurrency_of(where)
+
+
+def has_fixed_slots(where: Where | None) -> bool:
+    """If not, the private arena gets as many as are asked for."""
+    if isinstance(where, Constraints):
+        return where.max_concurrency != automatic
+    return where is not None
+
+
+def warn_if_too_few_slots(name: str, wanted: int, where: Where | None) -> None:
+    if where and has_fixed_slots(where) and wanted > slots_of(where):
+        checks.warn(
+            ConcurrencyWarning(
+                f"{name} is {wanted}, but the arena has {slots_of(where)} slots: give the arena "
+                "more, or leave out arena="
+            )
+        )
+
+
+def enclosing_constraints() -> Constraints:
+    """Those of the caller's arena, without its number of slots."""
+    outer: ArenaState | None = _core.current_arena()
+    if outer is None:
+        return _UNCONSTRAINED
+    return dataclasses.replace(outer.settings.constraints, max_concurrency=automatic)
+
+
+def shared_arena(constraints: Constraints, slots: int, name: str) -> ArenaState:
+    return ArenaState(Settings(constraints, slots, 1, name=name), explicit=False)
+
+
+def dedicated_arena(
+    constraints: Constraints,
+    slots: int | None,
+    name: str | None,
+    *,
+    thread_name_prefix: str = "",
+    callers: int = 0,
+) -> ArenaState:
+    """With no reserved slot. `callers` of its threads run in place of one that waits."""
+    if slots is None or has_fixed_slots(constraints):
+        slots = concurrency_of(constraints)
+    settings = Settings(
+        constraints, slots, 0, name=name, dedicated=True, thread_name_prefix=thread_name_prefix
+    )
+    arena = ArenaState(settings, explicit=False)
+    arena.count_workers(slots - callers)
+    return arena
+
+
+def arena_for(where: Where, slots: int | None, name: str | None) -> ArenaState:
+    return activate(where) if isinstance(where, TaskArena) else dedicated_arena(where, slots, name)

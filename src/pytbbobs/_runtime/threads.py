@@ -1,0 +1,55 @@
+"""Makes a dedicated arena's native threads look like Python's own, in `threading` and in /proc."""
+
+import os
+import threading
+from collections.abc import Callable
+
+from pytbbobs import _core
+from pytbbobs._runtime import formatting
+
+_LONGEST_OS_NAME = 15
+
+
+class ArenaThread(threading._DummyThread):
+    """`threading` has no public way to adopt a thread that it did not start."""
+
+    def __init__(self, name: str) -> None:
+        super().__init__()
+        self._name = name
+        self._ended = _core.Latch()
+
+    @property
+    def daemon(self) -> bool:  # type: ignore[override]
+        """Threads that a task starts copy this, and should be waited for at exit."""
+        return False
+
+    def is_alive(self) -> bool:
+        return not _core.stopped_by_fork() and not self._ended.is_set()
+
+    def join(self, timeout: float | None = None) -> None:
+        if self is threading.current_thread():
+            raise RuntimeError("cannot join current thread")
+        if self.is_alive():
+            self._ended.wait(None if timeout is None else max(timeout, 0))
+
+    def on_end(self) -> None:
+        with threading._active_limbo_lock:  # type: ignore[attr-defined]
+            threading._active.pop(self.ident, None)  # type: ignore[attr-defined]
+        self._ended.set()
+
+
+def _announce(prefix: bytes, number: int) -> Callable[[], None]:
+    name, suffix = prefix.decode(errors="surrogatepass"), f"_{number}"
+    shortened = formatting.printable(name).encode()[: _LONGEST_OS_NAME - len(suffix)]
+    _core.set_thread_name(shortened.decode(errors="ignore") + suffix)
+    return ArenaThread(name + suffix).on_end
+
+
+def _become_main_thread() -> None:
+    """Before 3.13, a child that was forked from an adopted thread cannot shut `threading` down."""
+    if type(threading.main_thread()) is ArenaThread:
+        threading._main_thread = threading._MainThread()  # type: ignore[attr-defined]
+
+
+_core.set_thread_announcer(_announce)
+os.register_at_fork(after_in_child=_become_main_thread)

@@ -1,0 +1,56 @@
+"""The executor's futures: the standard ones, but cheaper to make and to wait for."""
+
+import _thread
+from collections.abc import Callable
+from concurrent.futures import Future
+from concurrent.futures._base import PENDING
+from typing import TypeVar
+
+from pytbbobs import _core
+
+R = TypeVar("R")
+
+
+class _Condition(_thread.RLock):  # type: ignore[misc]
+    """As much of threading.Condition as a Future uses, at a fraction of the cost."""
+
+    latch: _core.Latch | None = None
+
+    def wait(self, timeout: float | None = None) -> None:
+        latch = self.latch = self.latch or _core.Latch()
+        self.release()
+        try:
+            latch.wait(None if timeout is None else max(timeout, 0))
+        finally:
+            self.acquire()
+
+    def notify_all(self) -> None:
+        if self.latch:
+            self.latch.set()
+
+
+class TaskFuture(Future[R]):
+    def __init__(self, before_wait: Callable[[int, float | None], object], ticket: int) -> None:
+        """Until the task has started, a wait calls `before_wait`, and holds what that returns."""
+        # Future.__init__, without its threading.Condition. No other code knows these fields.
+        self._condition = _Condition()  # type: ignore[assignment]
+        self._state = PENDING
+        self._result = self._exception = None
+        self._waiters = []
+        self._done_callbacks: list[object] = []
+        self._before_wait: Callable[[int, float | None], object] | None = before_wait
+        self._ticket = ticket
+
+    def result(self, timeout: float | None = None) -> R:
+        held = (before_wait := self._before_wait) and before_wait(self._ticket, timeout)
+        try:
+            return Future.result(self, timeout)
+        finally:
+            del self, held, before_wait  # a raised exception's traceback keeps this frame
+
+    def exception(self, timeout: float | None = None) -> BaseException | None:
+        held = (before_wait := self._before_wait) and before_wait(self._ticket, timeout)
+        try:
+            return Future.exception(self, timeout)
+        finally:
+            del held

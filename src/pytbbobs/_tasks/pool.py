@@ -1,0 +1,232 @@
+"""The queue and the threads behind an ArenaExecutor, and finishing its tasks at exit."""
+
+import contextlib
+import contextvars
+import itertools
+import logging
+import threading
+import weakref
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from concurrent.futures.thread import BrokenThreadPool
+from typing import Any, TypeVar
+
+from pytbbobs import _core
+from pytbbobs._arenas.state import ArenaState
+from pytbbobs._runtime import process, registry
+from pytbbobs._tasks import task_context
+from pytbbobs._tasks.future import TaskFuture
+from pytbbobs._tasks.idle import IdleCallbacks
+
+R = TypeVar("R")
+_Task = tuple[
+    TaskFuture[Any], contextvars.Context, Callable[..., Any], tuple[Any, ...], dict[str, Any]
+]
+
+_BROKEN = "A thread initializer failed, the thread pool is not usable anymore"
+_NO_VARIABLES = contextvars.Context()  # each task has its own
+
+_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
+
+
+class Pool:
+    """A graph of one node, whose messages are tickets for tasks.
+
+    It outlives its executor until they are done.
+    """
+
+    def __init__(
+        self,
+        arena: ArenaState,
+        owns_arena: bool,
+        max_workers: int,
+        initialize: Callable[[], object] | None,
+    ) -> None:
+        self.arena, self._owns_arena, self._initialize = arena, owns_arena, initialize
+        self._workers = min(max_workers, arena.concurrency)
+        self.threads: set[threading.Thread] = set()
+        self.is_shut_down = False
+        self.broken: str | None = None
+        self._creators_variables = contextvars.copy_context()
+        self._this_thread = threading.local()
+        self._unstarted: dict[int, _Task] = {}
+        self._running: set[int] = set()
+        self._tickets = itertools.count()
+        self._lock = threading.RLock()  # keeps submitting apart from shutting down
+        self._drained = _core.Latch()
+        graph = self._graph = _core.Graph.create(arena)
+        graph.isolates_bodies = True
+        # Nobody waits in the arena, so helper threads fill the slots that its workers cannot.
+        graph.use_helpers_while_busy(arena.reserved_slots > 0 or not arena.settings.dedicated)
+        self._when_idle = IdleCallbacks(graph)
+        self._is_running_here = graph.is_running_here
+        settings = _core.BodySettings(None, self._workers, 0, False, _NO_VARIABLES, self._fail)
+        self._node = graph.add_call(settings, self._run, _core.Style.consume)
+        self._put = self._node.input(0).put
+        _pools[id(self)] = self
+        registry.add(self)
+
+    def __del__(self) -> None:
+        if hasattr(self, "_put") and _core and not _core.stopped():
+            registry.note_deleted(self)
+
+    def describe(self) -> dict[str, Any]:
+        node = {"ids": [self._node.id], "name": "tasks", "kind": "executor", "detail": ""}
+        nodes = [{**node, "concurrency": self._workers}]
+        return {"type": "graph", "name": "executor", "nodes": nodes, "edges": []}
+
+    def qsize(self) -> int:
+        return len(self._unstarted)
+
+    def empty(self) -> bool:
+        return not self._unstarted
+
+    def submit(
+        self, fn: Callable[..., R], args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Future[R]:
+        _core.require_running()
+        ticket = next(self._tickets)
+        future: TaskFuture[R] = TaskFuture(self._before_wait, ticket)
+        task = (future, task_context.copy_for_task(), fn, args, kwargs)
+        with self._lock:
+            if self.broken:
+                raise BrokenThreadPool(self.broken)
+            if self.is_shut_down:
+                raise RuntimeError("cannot schedule new futures after shutdown")
+            self._unstarted[ticket] = task
+            self._put(ticket)
+            if not self._owns_arena:
+                self._require_thread(ticket)
+        return future
+
+    def _require_thread(self, ticket: int) -> None:
+        try:
+            self._graph.require_threads()
+        except RuntimeError:
+            if self._unstarted.pop(ticket, None):
+                raise
+
+    def _before_wait(self, ticket: int, timeout: float | None) -> object:
+        if not self._is_running_here():
+            return self._prepare_to_sleep()
+        if timeout is None:
+            self._run(ticket)
+        return None
+
+    def _prepare_to_sleep(self) -> _core.HelperRequest | None:
+        if _core.total_is_limited() and _core.in_task():
+            return _core.HelperRequest(self.arena)  # this thread may hold the only permit
+        if not self._owns_arena:
+            self.arena.require_free_slot()
+        return None
+
+    def _run(self, ticket: int) -> None:
+        self._running.add(ticket)
+        try:
+            try:
+                initializers = self._this_thread.variables
+            except AttributeError:
+                initializers = self._start_thread()
+            task = self._unstarted.pop(ticket, None)
+            if task is None:
+                return
+            future, variables, fn, args, kwargs = task
+            future._before_wait = None
+            try:
+                if not future.set_running_or_notify_cancel():
+                    return
+                if initializers:
+                    task_context.fill_in(variables, initializers)
+                result = variables.run(fn, *args, **kwargs)
+            except BaseException as exception:
+                _core.keep_if_interrupt(exception)
+                future.set_exception(exception)
+                del future, task, args, kwargs  # the traceback keeps this frame
+            else:
+                future.set_result(result)
+        finally:
+            self._running.discard(ticket)
+
+    def _fail(self, message: Any, exception: BaseException) -> None:
+        """Only an interrupt between the lines of _run, or in a done callback, comes here."""
+        if task := self._unstarted.pop(message, None):
+            task[0].cancel()
+        _core.report(exception, "an executor's task")
+
+    def _start_thread(self) -> task_context.Variables:
+        variables: task_context.Variables = {}
+        self._this_thread.variables = variables
+        if self._owns_arena:
+            self.threads.add(threading.current_thread())
+        try:
+            if self._initialize and not self.broken:
+                variables |= task_context.run_initializer(
+                    self._initialize, self._creators_variables
+                )
+        except BaseException as exception:
+            self._break(exception)
+        return variables
+
+    def _break(self, cause: BaseException) -> None:
+        logging.getLogger("concurrent.futures").critical("Exception in initializer:", exc_info=True)
+        with self._lock:
+            self.broken = _BROKEN
+        for future in self._take_unstarted(0):
+            if future.set_running_or_notify_cancel():
+                broken = BrokenThreadPool(_BROKEN)
+                broken.__cause__ = cause
+                future.set_exception(broken)
+
+    def _take_unstarted(self, spared: int) -> Iterator[TaskFuture[Any]]:
+        for ticket in list(self._unstarted)[spared:]:
+            if task := self._unstarted.pop(ticket, None):
+                task[0]._before_wait = None
+                yield task[0]
+
+    def shut_down(self, wait: bool, cancel_futures: bool) -> None:
+        if _core.stopped():
+            return
+        with self._lock:
+            first_time, self.is_shut_down = not self.is_shut_down, True
+        if cancel_futures:
+            # ThreadPoolExecutor's submit waits for a new thread, which has then taken its task.
+            free = max(self._workers - len(self._running), 0) if self._owns_arena else 0
+            for future in self._take_unstarted(free):
+                future.cancel()
+                future.set_running_or_notify_cancel()
+        if first_time:
+            self._when_idle.add(self._finish)
+        if wait:
+            self._wait()
+
+    def _wait(self) -> None:
+        if self._is_running_here():
+            raise RuntimeError(
+                "cannot join current thread: a task cannot wait for its own executor, so pass "
+                "wait=False"
+            )
+        helper = None if self._graph.idle() else self._prepare_to_sleep()
+        try:
+            self._drained.wait(None)
+        finally:
+            del helper
+        if self._owns_arena:
+            _core.join_threads(self.arena, None)
+
+    def _finish(self) -> None:
+        if self._owns_arena:
+            self.arena.end_threads()
+        self._drained.set()
+
+
+def _finish_all() -> None:
+    while pools := [pool for reference in _pools.valuerefs() if (pool := reference())]:
+        for pool in pools:
+            pool.shut_down(wait=True, cancel_futures=False)
+            _pools.pop(id(pool), None)
+
+
+process.before_exit.append(_finish_all)
+# Where ThreadPoolExecutor finishes: before atexit handlers, and in multiprocessing's children too.
+with contextlib.suppress(RuntimeError):  # imported during exit
+    threading._register_atexit(_finish_all)  # type: ignore[attr-defined]
