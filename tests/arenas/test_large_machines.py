@@ -18,6 +18,7 @@ EVERYTHING = """
     meeting = threading.Barrier(4)
     pipelines = [iter(tbb.Pipeline(range(99)).map(abs, concurrency=4)) for _ in range(5)]
     assert [next(each) for each in pipelines] == [0] * 5
+    del pipelines
     assert sorted(tbb.Pipeline(range(4)).map(lambda _: meeting.wait(), 4)) == [0, 1, 2, 3]
     assert list(tbb.Pipeline(iter("ab")).map(str.upper).batch(2).flat_map(iter)) == ["A", "B"]
     for options in ({}, {"max_workers": 2}, {"max_workers": count}, {"arena": tbb.Constraints()}):
@@ -27,7 +28,7 @@ EVERYTHING = """
     for arena in (tbb.TaskArena(), tbb.TaskArena(dedicated=True), tbb.TaskArena.attach()):
         with tbb.GlobalControl(count + 1), tbb.trace() as trace, arena.parallel_phase():
             assert arena.max_concurrency() == count
-        with tbb.GlobalControl(8), warnings.catch_warnings(action="ignore"):
+        with warnings.catch_warnings(action="ignore"), tbb.GlobalControl(8):
             seen = []
             arena.execute(tbb.parallel_for, range(9), seen.extend)
             assert sorted(seen) == list(range(9))

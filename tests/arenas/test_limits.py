@@ -132,7 +132,7 @@ def test_a_variable_caps_the_defaults_and_a_control_overrides_it(name):
               tbb.TaskArena(tbb.Constraints(numa_id=0)).max_concurrency(),
               tbb.ArenaExecutor()._max_workers)
         threads = set()
-        tbb.parallel_for(range(999), lambda _: (threads.add(threading.get_ident()), os.sched_yield()))
+        tbb.parallel_for(range(999), lambda _: threads.add(threading.get_ident()))
         with tbb.GlobalControl(3):
             meeting = threading.Barrier(3)
             tbb.TaskArena(3).execute(tbb.parallel_for, range(3), lambda _: meeting.wait())
@@ -185,7 +185,7 @@ def owner_of(process):
 
 @without_asan("needs address space and threads of its own")
 @pytest.mark.parametrize("kind", ["RLIMIT_NPROC", "RLIMIT_AS"])
-@pytest.mark.parametrize("room", [0, 1, 4])
+@pytest.mark.parametrize("room", [0, 1, 7])
 @pytest.mark.parametrize("shared_first", [False, True])
 @own_process
 def test_when_the_os_refuses_threads_work_goes_on_or_the_call_raises(kind, room, shared_first):

@@ -1,4 +1,4 @@
-"""Where ArenaExecutor has to be a ThreadPoolExecutor. Most tests run on both, to keep them honest."""
+"""Where ArenaExecutor has to be a ThreadPoolExecutor. Most tests run on both."""
 
 import asyncio
 import contextvars

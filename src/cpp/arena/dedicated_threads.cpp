@@ -52,7 +52,8 @@ struct DedicatedThreads::Thread : std::enable_shared_from_this<Thread> {
     Parker* parker = nullptr;
     bool active = false; // counted as awake
     bool is_worker = false;
-    bool lent = false; // it runs on a waiting caller's permit, and holds none of its own
+    bool lent = false;     // it runs on a waiting caller's permit, and holds none of its own
+    bool had_turn = false; // it has run a task since it was activated
     int slot = -1;
 };
 
@@ -132,6 +133,7 @@ void DedicatedThreads::RunningTask::finish() noexcept {
     if (stopped())
         return;
     looking = thread_;
+    thread_->had_turn = true;
     DedicatedThreads& threads = thread_->owner;
     int idle = 1 - threads.unserved_.fetch_sub(1);
     if (idle > int(thread_->is_worker) || threads.ending_ || permits::limited())
@@ -248,6 +250,7 @@ void DedicatedThreads::activate(Thread& thread, bool is_worker, bool lent) {
     }
     thread.active = true;
     thread.lent = lent;
+    thread.had_turn = false;
     lent_ += lent;
     helpers_active_ += !is_worker;
     --unserved_;
@@ -256,7 +259,7 @@ void DedicatedThreads::activate(Thread& thread, bool is_worker, bool lent) {
 bool DedicatedThreads::must_stop(const Thread& thread) const {
     if (!thread.is_worker && helpers_active_ > std::max<int>(helpers_wanted_, ending_))
         return true;
-    return thread.lent ? lent_ > permits_lent() : permits::should_release(*this);
+    return thread.lent ? lent_ > permits_lent() : permits::should_release(*this, thread.had_turn);
 }
 
 // False if the thread is needed, or is one of the `may_stay_idle` that look ahead of any task.

@@ -49,8 +49,9 @@ struct State {
     std::atomic<int> permits_held{0};
 
     int free_permits() const { return total - 1 - permits_held - workers_inside; }
+    // Half is kept back, for threads that are not counted: Python's, the timer, and ending ones.
     int workers_that_fit() const {
-        return std::max<int>(workers_started, workers_at_reading + threads_left);
+        return std::max<int>(workers_started, workers_at_reading + (threads_left - 1) / 2);
     }
 
     void apply() {
@@ -205,12 +206,13 @@ void permits::offer() {
     }
 }
 
-bool permits::should_release(const User& holder) {
+bool permits::should_release(const User& holder, bool had_turn) {
     if (!limited())
         return false;
     std::lock_guard lock(state.mutex);
     auto is_another = [&](const auto& entry) { return entry.first != &holder; };
-    return limited() && (state.free_permits() < 0 || std::ranges::any_of(state.queue, is_another));
+    return limited() &&
+           (state.free_permits() < 0 || (had_turn && std::ranges::any_of(state.queue, is_another)));
 }
 
 } // namespace pytbbobs

@@ -57,8 +57,8 @@ bool try_acquire(const std::shared_ptr<User>& user, bool its_turn);
 void release();
 // Gives free permits to the queue. The caller holds no lock that retry() takes.
 void offer();
-// Whether there are too many holders, or another user is waiting.
-bool should_release(const User& holder);
+// Whether there are too many holders, or another user is waiting and this one has had its turn.
+bool should_release(const User& holder, bool had_turn);
 
 } // namespace permits
 

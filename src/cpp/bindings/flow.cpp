@@ -49,6 +49,13 @@ int put(Input& input, Ref object) {
     });
 }
 
+// For a graph that relies on helper threads. If the OS refuses them, nothing is put.
+int put_with_thread(Input& input, Ref object) {
+    Graph::Call busy(input.node.graph);
+    input.node.graph.require_threads();
+    return put(input, std::move(object));
+}
+
 int put_keyed(Input& input, Ref object, std::uint64_t number, std::string rank) {
     Graph& graph = input.node.graph;
     return put_with(graph, [&] {
@@ -75,7 +82,10 @@ Ref get(Node& node, Ref empty) {
 }
 
 void bind_nodes_and_ports(py::module_& module) {
-    GraphOwned<Input>(module, "Input").def("put", put).def("put_keyed", put_keyed);
+    GraphOwned<Input>(module, "Input")
+        .def("put", put)
+        .def("put_with_thread", put_with_thread)
+        .def("put_keyed", put_keyed);
     GraphOwned<Output>(module, "Output").def("send", send).def("connected", &Output::connected);
     GraphOwned<Node>(module, "Node")
         .def_readonly("id", &Node::id)

@@ -15,7 +15,7 @@ void bind_wait(py::module_& module) {
         .def("idle", &Work::idle)
         .def("set_reserved", &Work::set_reserved)
         .def("use_helpers_while_busy", &Work::use_helpers_while_busy)
-        .def("require_threads", &Work::require_threads)
+
         .def("is_running_here",
              [](const Work& work) { return ThreadContext::here().tasks_open(work) > 0; });
 

@@ -100,7 +100,7 @@ class _Limits:
             return
         inputs, now = (missing, os_limits.resource_limits()), time.monotonic()
         if inputs != self._os_reading[0] or now > self._os_reading[1] + _OS_READING_LASTS:
-            left, cause = os_limits.threads_left(stack_size, missing) or (None, "")
+            left, cause = os_limits.threads_left(stack_size, 2 * missing + 1) or (None, "")
             self._os_reading = (inputs, now, cause)
             _core.set_threads_left(None if left is None else min(left, 2**24))
 

@@ -62,7 +62,8 @@ class Pool:
         self._is_running_here = graph.is_running_here
         settings = _core.BodySettings(None, self._workers, 0, False, _NO_VARIABLES, self._fail)
         self._node = graph.add_call(settings, self._run, _core.Style.consume)
-        self._put = self._node.input(0).put
+        port = self._node.input(0)
+        self._put = port.put if owns_arena else port.put_with_thread
         _pools[id(self)] = self
         registry.add(self)
 
@@ -94,17 +95,12 @@ class Pool:
             if self.is_shut_down:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             self._unstarted[ticket] = task
-            self._put(ticket)
-            if not self._owns_arena:
-                self._require_thread(ticket)
-        return future
-
-    def _require_thread(self, ticket: int) -> None:
-        try:
-            self._graph.require_threads()
-        except RuntimeError:
-            if self._unstarted.pop(ticket, None):
+            try:
+                self._put(ticket)
+            except RuntimeError:
+                del self._unstarted[ticket]
                 raise
+        return future
 
     def _before_wait(self, ticket: int, timeout: float | None) -> object:
         if not self._is_running_here():
