@@ -23,11 +23,13 @@ plugins:
 nav:
   - Getting started: index.md
   - Arenas and constraints: arenas.md
+  - Threads that stay: dedicated.md
+  - Limits on threads: limits.md
   - Observers and pinning: observers.md
   - Binding a graph to an arena: binding.md
   - Task groups and isolation: isolation.md
   - The nodes: nodes.md
-  - Pipelines and the executor: pipelines.md
+  - Pipelines: pipelines.md
   - Native bodies: native.md
   - Tracing: tracing.md
   - Performance: performance.md
