@@ -7,23 +7,18 @@ from typing import Any
 
 from distributed import WorkerPlugin
 
-from pytbbobs._arenas.arena import TaskArena
 from pytbbobs._arenas.constraints import Constraints
-from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
+from pytbbobs._integrations.dask_pool import ArenaThreadPoolExecutor, MakeObserver
 from pytbbobs._runtime import checks
 from pytbbobs._runtime.subclassing import HasState
-from pytbbobs._tasks.executor import ArenaExecutor
 
 __all__ = ["ArenaPlugin"]
-
-MakeObserver = Callable[[TaskArena], TaskSchedulerObserver | PinningObserver]
 
 
 @dataclasses.dataclass
 class _Installed:
     replaced: Any
-    executor: ArenaExecutor
-    observers: list[TaskSchedulerObserver | PinningObserver]
+    pool: ArenaThreadPoolExecutor
 
 
 @dataclasses.dataclass
@@ -39,7 +34,8 @@ class ArenaPlugin(HasState, WorkerPlugin):
     Args:
         constraints: For every worker, or a function that takes the worker and returns its own.
             They are checked on the worker's machine.
-        observers: Each takes the arena and returns an observer, as an observer class does.
+        observers: Each takes the arena and returns an observer, as an observer class does. It is
+            called again for each arena that is added because seceded tasks hold the slots.
     """
 
     name = "pytbbobs-arena"
@@ -68,21 +64,17 @@ class ArenaPlugin(HasState, WorkerPlugin):
         threads = worker.state.nthreads
         if wanted.max_concurrency > 0:
             threads = min(threads, wanted.max_concurrency)
-        slots = dataclasses.replace(wanted, max_concurrency=threads)
-        arena = TaskArena(slots, 0, name=f"dask worker {worker.name}", dedicated=True)
-        observers = [make(arena) for make in self._pytbbobs.observers]
-        for observer in observers:
-            observer.observe(True)
-        executor = ArenaExecutor(arena=arena)
-        self._pytbbobs.installed[id(worker)] = _Installed(
-            worker.executors["default"], executor, observers
+        pool = ArenaThreadPoolExecutor(
+            f"dask worker {worker.name}",
+            dataclasses.replace(wanted, max_concurrency=threads),
+            self._pytbbobs.observers,
         )
-        worker.executors["default"] = executor
+        self._pytbbobs.installed[id(worker)] = _Installed(worker.executors["default"], pool)
+        worker.executors["default"] = pool
 
     async def teardown(self, worker: Any) -> None:
         """Called by Dask when the plugin is removed or the worker closes."""
         if installed := self._pytbbobs.installed.pop(id(worker), None):
             worker.executors["default"] = installed.replaced
-            installed.executor.shutdown(wait=False)
-            for observer in installed.observers:
-                await asyncio.to_thread(observer.close)
+            observers = installed.pool.retire()
+            await asyncio.gather(*(asyncio.to_thread(each.close) for each in observers))
