@@ -14,6 +14,7 @@ from pytbbobs._arenas.diagnostics import diagnostics
 from pytbbobs._arenas.limits import ConcurrencyWarning
 from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
 from pytbbobs._arenas.waitable import TaskGroupStatus
+from pytbbobs._integrations import joblib as _joblib  # noqa: F401
 from pytbbobs._integrations import threadpoolctl as _threadpoolctl  # noqa: F401
 from pytbbobs._pipeline.pipeline import Pipeline
 from pytbbobs._runtime.formatting import publish as _publish
