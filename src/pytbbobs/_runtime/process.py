@@ -16,9 +16,13 @@ _installed = threading.local()
 def _follow_tracing_hooks() -> None:
     """Gives a native thread what threading.settrace and setprofile give Python's threads."""
     hooks = (threading.gettrace(), threading.getprofile())
-    if hooks != _installed.__dict__.get("hooks", (None, None)):
+    before = _installed.__dict__.get("hooks", (None, None))
+    if hooks != before:
         _installed.hooks = hooks
-        sys.settrace(hooks[0])
+        threading.current_thread()  # debugpy ignores a thread that `threading` has not listed
+        if hooks[0] != before[0]:
+            # debugpy replaces sys.settrace with one that warns, and has this for new threads.
+            getattr(sys.modules.get("pydevd_tracing"), "SetTrace", sys.settrace)(hooks[0])
         sys.setprofile(hooks[1])
 
 
