@@ -8,6 +8,7 @@ from typing import Any, Literal
 
 from pytbbobs._arenas.private import Where, has_fixed_slots, slots_of
 from pytbbobs._arenas.state import ArenaState
+from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs.flow._errors import Failure
 
 
@@ -20,7 +21,7 @@ class Stage:
     on_error: Callable[[Failure], object] | None = None
     name: str | None = None
     batch_size: int = 0
-    variables: contextvars.Context = dataclasses.field(default_factory=contextvars.copy_context)
+    variables: contextvars.Context = dataclasses.field(default_factory=copy_for_later_calls)
 
     @property
     def is_async(self) -> bool:
@@ -38,7 +39,7 @@ class Plan:
     ordered: bool
     max_in_flight: int | None
     stages: list[Stage] = dataclasses.field(default_factory=list)
-    variables: contextvars.Context = dataclasses.field(default_factory=contextvars.copy_context)
+    variables: contextvars.Context = dataclasses.field(default_factory=copy_for_later_calls)
 
     def threads_asked_for(self) -> int:
         """By stages that have a concurrency and leave the arena to the pipeline."""

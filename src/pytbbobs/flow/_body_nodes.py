@@ -1,12 +1,12 @@
 """Nodes that run your code."""
 
-import contextvars
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, Literal, TypeVar
 
 from pytbbobs import _core
 from pytbbobs._runtime import checks
 from pytbbobs._runtime.subclassing import HasState
+from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs._tasks.native import Native, fits_int64
 from pytbbobs.flow._errors import GraphStateError
 from pytbbobs.flow._graph import Graph
@@ -47,7 +47,7 @@ def start_source(core: _core.Source, iterable: Iterable[object]) -> None:
 class _Activation:
     def __init__(self, source: _core.Source, iterable: Iterable[object]) -> None:
         self._source, self._iterable = source, iterable
-        self._variables = contextvars.copy_context()
+        self._variables = copy_for_later_calls()
         self.active = False
 
     def start(self) -> None:

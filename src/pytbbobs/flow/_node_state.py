@@ -8,6 +8,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.state import ArenaState
 from pytbbobs._runtime import checks
 from pytbbobs._runtime.failures import add_note
+from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs.flow._errors import DroppedMessageWarning, Failure
 from pytbbobs.flow._graph_state import GraphState
 from pytbbobs.flow._stats import NodeStats
@@ -78,7 +79,7 @@ class NodeState:
         arena: ArenaState | None = None,
         variables: contextvars.Context | None = None,
     ) -> _core.BodySettings:
-        shared = self.graph.share(contextvars.copy_context() if variables is None else variables)
+        shared = self.graph.share(copy_for_later_calls() if variables is None else variables)
         return _core.BodySettings(arena, concurrency, priority, rejecting, shared, self.on_failure)
 
     def extra_output(self) -> _core.Output:
