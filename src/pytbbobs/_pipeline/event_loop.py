@@ -2,35 +2,46 @@
 
 import asyncio
 import collections
-import contextlib
 import contextvars
 import threading
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterator
 from typing import Any
 
+from pytbbobs._runtime.failures import add_note
+from pytbbobs._runtime.loops import AsyncioLoop, Loop
+
 
 class EventLoop:
-    def __init__(self, loop: asyncio.AbstractEventLoop | None) -> None:
-        self.tasks: set[asyncio.Task[None]] = set()
+    def __init__(self, consumers: Loop | None) -> None:
         self._closed = False
         self._stop = asyncio.Event()
-        self._loop = loop or asyncio.new_event_loop()
         self.thread = None
-        if loop is None:
-            self.thread = threading.Thread(target=self._serve, name="pipeline loop", daemon=True)
-            self.thread.start()
+        if consumers:
+            self.loop = consumers
+            return
+        own = asyncio.new_event_loop()
+        self.loop = AsyncioLoop(own)
+        self.thread = threading.Thread(
+            target=self._serve, args=(own,), name="pipeline loop", daemon=True
+        )
+        self.thread.start()
 
-    def _serve(self) -> None:
-        with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
+    def _serve(self, own: asyncio.AbstractEventLoop) -> None:
+        with asyncio.Runner(loop_factory=lambda: own) as runner:
             runner.run(self._stop.wait())
 
-    def call(self, function: Callable[..., object], *args: object) -> None:
-        with contextlib.suppress(RuntimeError):  # the loop has closed, and so has the pipeline
-            self._loop.call_soon_threadsafe(function, *args)
+    def explain(self, exception: BaseException) -> None:
+        """Adds the remedy to what trio says when its functions are awaited on our own loop."""
+        if self.thread and type(exception) is RuntimeError and "async context" in str(exception):
+            add_note(
+                exception,
+                "a pipeline that is read with `for` or run() runs its coroutines on asyncio: to "
+                "use trio in them, read it with `async for` under trio.run()",
+            )
 
     def start(self, function: Callable[..., Coroutine[Any, Any, None]], *args: object) -> None:
         """From any thread. The task gets a copy of the caller's context variables."""
-        self.call(self._create_task, contextvars.copy_context(), function, args)
+        self.loop.call(self._create_task, contextvars.copy_context(), function, args)
 
     def _create_task(
         self,
@@ -39,20 +50,14 @@ class EventLoop:
         args: tuple[object, ...],
     ) -> None:
         if not self._closed:
-            task = self._loop.create_task(function(*args), context=variables)
-            self.tasks.add(task)
-            task.add_done_callback(self.tasks.discard)
+            self.loop.start_task(variables, function, args)
 
     def is_closed(self) -> bool:
         return self._closed
 
     def close(self) -> None:
         self._closed = True
-        self.call(self._stop.set if self.thread else self._cancel_tasks)
-
-    def _cancel_tasks(self) -> None:
-        for task in self.tasks:
-            task.cancel()
+        self.loop.call(self._stop.set if self.thread else self.loop.cancel_tasks)
 
     def read(
         self, source: AsyncIterable[Any], not_ready: object, wake: Callable[[], None]
@@ -61,17 +66,19 @@ class EventLoop:
 
         One task does all the reading, since a generator may hold a timeout or a task group open.
         """
-        requests = asyncio.Semaphore(0)
+        requests = self.loop.semaphore(0)
         replies: collections.deque[tuple[Any, BaseException | None]] = collections.deque()
 
         async def drive() -> None:
             iterator = None
             try:
                 iterator = aiter(source)
-                while await requests.acquire():
+                while True:
+                    await requests.acquire()
                     replies.append((await anext(iterator), None))
                     wake()
             except BaseException as exception:
+                self.explain(exception)
                 replies.append((None, exception))
                 wake()
             finally:
@@ -80,7 +87,7 @@ class EventLoop:
 
         self.start(drive)
         while True:
-            self.call(requests.release)
+            self.loop.call(requests.release)
             while not replies:
                 yield not_ready
             item, exception = replies.popleft()

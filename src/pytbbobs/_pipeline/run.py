@@ -1,6 +1,5 @@
 """One run of a pipeline: its graph, the thread that reads its source, and its end."""
 
-import contextlib
 import dataclasses
 import threading
 import time
@@ -19,9 +18,8 @@ from pytbbobs.flow._body_nodes import start_source
 from pytbbobs.flow._graph import Graph
 
 if TYPE_CHECKING:
-    import asyncio
-
     from pytbbobs._pipeline.event_loop import EventLoop
+    from pytbbobs._runtime.loops import Loop
 
 # How long the end of a run waits, in seconds: for running stages, and for a source in mid-read.
 Timeouts = tuple[float | None, float]
@@ -113,7 +111,7 @@ class Run:
         assert self._loop
         return self._loop
 
-    def _start(self, loop: "asyncio.AbstractEventLoop | None") -> None:
+    def _start(self, loop: "Loop | None") -> None:
         plan, first = self._plan, self._segments[0]
         source = plan.source
         is_async = isinstance(source, AsyncIterable) and not (
@@ -184,13 +182,13 @@ class Run:
             self.wait(timeouts)
 
     async def async_results(self) -> AsyncGenerator[Any, None]:
-        import asyncio
+        from pytbbobs._runtime.loops import running_loop
 
-        last, loop, ready = self._segments[-1], asyncio.get_running_loop(), asyncio.Event()
+        last, loop = self._segments[-1], running_loop()
+        ready = loop.semaphore(0)
 
         def wake() -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(ready.set)
+            loop.call(ready.release)
 
         self._graph.core.keep(wake)
         try:
@@ -198,13 +196,12 @@ class Run:
             turn_ends = 0.0
             while (item := last.poll(wake)) is not END:
                 if item is NOT_READY:
-                    await ready.wait()
-                    ready.clear()
+                    await ready.acquire()
                     continue
                 yield item
                 del item
                 if time.monotonic() > turn_ends:
-                    await asyncio.sleep(0)
+                    await loop.let_others_run()
                     turn_ends = time.monotonic() + 0.002
             self._finish()
         finally:
@@ -265,10 +262,10 @@ class Run:
                 thread.join(for_source if blocked else 1.0)
 
     async def wait_async(self, timeouts: Timeouts) -> None:
-        import asyncio
+        from pytbbobs._runtime.loops import running_loop
 
-        if self._loop and not self._loop.thread and self._loop.tasks:
-            await asyncio.wait(set(self._loop.tasks), timeout=timeouts[0])
+        if self._loop and not self._loop.thread:
+            await self._loop.loop.join_tasks(timeouts[0])
         reading = self._reader is not None and self._reader.is_alive()
         if not _core.stopped() and (reading or not self._stopped.wait(0)):
-            await asyncio.to_thread(self.wait, timeouts)
+            await running_loop().in_thread(self.wait, timeouts)

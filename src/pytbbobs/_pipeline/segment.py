@@ -1,6 +1,7 @@
 """A segment is an input, the stages that give at most one item for one, and an output."""
 
 import contextvars
+import functools
 import itertools
 from collections.abc import AsyncIterable, Callable, Generator, Iterator
 from typing import TYPE_CHECKING, Any
@@ -137,9 +138,8 @@ class Segment:
     def _deferred(
         self, node: _StageNode, stage: Stage, concurrency: int
     ) -> Callable[[Any, int], None]:
-        import asyncio
-
-        slots = asyncio.Semaphore(concurrency)
+        # Made on first use, since the kind of loop is not known yet.
+        slots = functools.cache(lambda: self._loop().loop.semaphore(concurrency))
         core, function = node.state.cores, stage.function
 
         async def apply(item: object) -> tuple[object, bool]:
@@ -153,12 +153,13 @@ class Segment:
 
         async def run(item: object, position: int) -> None:
             try:
-                async with slots:
+                async with slots():
                     result, kept = await apply(item)
                 failed = False
             except BaseException as exception:
                 if self._loop().is_closed():
                     return
+                self._loop().explain(exception)
                 core[0].count_failure()
                 result = node.fail(item, exception)
                 kept = failed = result is not None
@@ -169,17 +170,15 @@ class Segment:
 
     async def _read_ahead(self, source: AsyncIterable[Any]) -> Iterator[Any]:
         """Returns once an async generator's first item is there."""
-        import asyncio
-
-        arrived = asyncio.Event()
+        arrived = self._loop().loop.semaphore(0)
 
         def wake() -> None:
-            arrived.set()
+            arrived.release()
             self._successor.wake()
 
         items = self._loop().read(source, NOT_READY, wake)
         next(items)
-        await arrived.wait()
+        await arrived.acquire()
         return items
 
     def wake(self) -> None:

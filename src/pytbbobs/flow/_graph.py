@@ -1,6 +1,5 @@
 """The graph: where it runs, and waiting for it."""
 
-import contextlib
 from typing import Self
 
 from pytbbobs import _core
@@ -59,27 +58,27 @@ class Graph(HasState):
 
     async def wait_async(self) -> None:
         """As `wait_for_all`, without blocking the loop. Cancelling it cancels the graph."""
-        import asyncio
+        from pytbbobs._runtime.loops import running_loop
 
         state = self._pytbbobs
         state.warn_if_misplaced()
         if state.core.is_running_here():
             state.core.wait(0, None, False)  # raises, and says why
         _core.require_running()
-        loop, idle = asyncio.get_running_loop(), asyncio.Event()
+        loop = running_loop()
+        idle = loop.semaphore(0)
         if not state.core.idle():
             _core.HelperRequest(state.arena)  # raises if there is no slot or no thread
         state.count_awaiters(+1)
 
         def wake() -> None:
             state.count_awaiters(-1)
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                loop.call_soon_threadsafe(idle.set)
+            loop.call(idle.release)
 
         state.when_idle.add(wake)
         try:
-            await idle.wait()
-        except asyncio.CancelledError:
+            await idle.acquire()
+        except loop.cancellation:
             self.cancel()
             raise
         state.finish_wait()

@@ -1,0 +1,126 @@
+"""What waits and pipelines need from an event loop, whether it is asyncio's or trio's."""
+
+import asyncio
+import contextlib
+import contextvars
+import math
+import sys
+from collections.abc import Callable, Coroutine
+from typing import TYPE_CHECKING, Any
+
+from pytbbobs import _core
+
+if TYPE_CHECKING:
+    import trio
+
+AsyncFunction = Callable[..., Coroutine[Any, Any, None]]
+
+
+class AsyncioLoop:
+    cancellation = asyncio.CancelledError
+
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        """From any thread. Does nothing once the loop has closed."""
+        with contextlib.suppress(RuntimeError):
+            self._loop.call_soon_threadsafe(function, *args)
+
+    def semaphore(self, value: int) -> asyncio.Semaphore:
+        return asyncio.Semaphore(value)
+
+    def start_task(
+        self, variables: contextvars.Context, function: AsyncFunction, args: tuple[object, ...]
+    ) -> None:
+        task = self._loop.create_task(function(*args), context=variables)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    def cancel_tasks(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    async def join_tasks(self, timeout: float | None) -> None:
+        if self._tasks:
+            await asyncio.wait(set(self._tasks), timeout=timeout)
+
+    async def let_others_run(self) -> None:
+        await asyncio.sleep(0)
+
+    async def in_thread(self, function: Callable[..., object], *args: object) -> None:
+        await asyncio.to_thread(function, *args)
+
+
+class TrioLoop:
+    """As AsyncioLoop. The two waits that end a run are shielded, as cleaning up in trio must be."""
+
+    def __init__(self) -> None:
+        import trio
+
+        self._trio = trio
+        self.cancellation = trio.Cancelled
+        self._token = trio.lowlevel.current_trio_token()
+        self._tasks: dict[trio.CancelScope, trio.Event] = {}
+
+    def call(self, function: Callable[..., object], *args: object) -> None:
+        with contextlib.suppress(self._trio.RunFinishedError):
+            self._token.run_sync_soon(function, *args)
+
+    def semaphore(self, value: int) -> "trio.Semaphore":
+        return self._trio.Semaphore(value)
+
+    def start_task(
+        self, variables: contextvars.Context, function: AsyncFunction, args: tuple[object, ...]
+    ) -> None:
+        scope = self._trio.CancelScope()
+
+        async def run() -> None:
+            try:
+                with scope:
+                    await function(*args)
+            except Exception as exception:  # from a system task, it would end trio.run()
+                _core.report(exception, function)
+            finally:
+                self._tasks.pop(scope).set()
+
+        # The consumer is an async generator, which cannot hold a nursery open.
+        with contextlib.suppress(RuntimeError):  # trio.run() is ending
+            self._trio.lowlevel.spawn_system_task(run, context=variables)
+            self._tasks[scope] = self._trio.Event()
+
+    def cancel_tasks(self) -> None:
+        for scope in self._tasks:
+            scope.cancel()
+
+    async def join_tasks(self, timeout: float | None) -> None:
+        with self._trio.move_on_after(math.inf if timeout is None else timeout) as scope:
+            scope.shield = True
+            for ended in list(self._tasks.values()):
+                await ended.wait()
+
+    async def let_others_run(self) -> None:
+        await self._trio.lowlevel.checkpoint()
+
+    async def in_thread(self, function: Callable[..., object], *args: object) -> None:
+        with self._trio.CancelScope(shield=True):
+            await self._trio.to_thread.run_sync(function, *args)
+
+
+Loop = AsyncioLoop | TrioLoop
+
+
+def running_loop() -> Loop:
+    """The loop of the calling coroutine. anyio runs on one of the two."""
+    if trio := sys.modules.get("trio"):
+        with contextlib.suppress(RuntimeError):  # not in one of its tasks
+            trio.lowlevel.current_task()
+            return TrioLoop()
+    try:
+        return AsyncioLoop(asyncio.get_running_loop())
+    except RuntimeError:
+        raise RuntimeError(
+            "this must be awaited under asyncio, trio or anyio: with another library, use `for` "
+            "or wait_for_all() in one of its worker threads"
+        ) from None
