@@ -10,7 +10,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.constraints import ANYWHERE, Constraints, cpus_of, is_pinned, placement_of
 from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.limits import limits
-from pytbbobs._runtime import registry
+from pytbbobs._runtime import green_threads, registry
 from pytbbobs._runtime import threads as _threads  # noqa: F401  (it announces new threads)
 
 PRIORITIES = ("low", "normal", "high")
@@ -48,6 +48,7 @@ class ArenaState(_core.Arena):
 
         A dedicated arena takes over `threads`, if they were made earlier.
         """
+        green_threads.refuse()
         if settings is None:
             super().__init__(default_limit())
             settings = Settings(Constraints(), self.concurrency, self.reserved_slots)

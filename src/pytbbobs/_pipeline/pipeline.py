@@ -10,7 +10,7 @@ from pytbbobs._arenas.private import checked_where, has_fixed_slots, warn_if_too
 from pytbbobs._arenas.state import current_explicit_arena
 from pytbbobs._pipeline.plan import Plan, Stage
 from pytbbobs._pipeline.run import AFTER_INTERRUPT, IN_FULL, Run
-from pytbbobs._runtime import checks
+from pytbbobs._runtime import checks, green_threads
 from pytbbobs._runtime.progress import Progress
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs._tasks.native import Native
@@ -63,6 +63,7 @@ class _PipelineState:
         return self._run
 
     def claim(self) -> Run:
+        green_threads.refuse()
         run = self.built()
         try:
             self._unused.pop()

@@ -8,7 +8,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.arena import TaskArena, check_arena, state_or_current
 from pytbbobs._arenas.state import ArenaState
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
-from pytbbobs._runtime import checks
+from pytbbobs._runtime import checks, green_threads
 from pytbbobs._runtime.failures import Failures, add_note
 from pytbbobs._tasks.native import Native
 
@@ -27,6 +27,7 @@ class _Round(Failures):
 
 class _GroupState:
     def __init__(self, arena: TaskArena | None) -> None:
+        green_threads.refuse()
         self._arena = arena
         self.core = _core.Group.create()
         self._lock = threading.RLock()  # guards the change from one round to the next

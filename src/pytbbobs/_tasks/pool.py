@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 
 from pytbbobs import _core
 from pytbbobs._arenas.state import ArenaState
-from pytbbobs._runtime import process, registry
+from pytbbobs._runtime import green_threads, process, registry
 from pytbbobs._tasks import task_context
 from pytbbobs._tasks.future import TaskFuture
 from pytbbobs._tasks.idle import IdleCallbacks
@@ -42,6 +42,7 @@ class Pool:
         max_workers: int,
         initialize: Callable[[], object] | None,
     ) -> None:
+        green_threads.refuse()
         self.arena, self._owns_arena, self._initialize = arena, owns_arena, initialize
         self._workers = min(max_workers, arena.concurrency)
         self.threads: set[threading.Thread] = set()

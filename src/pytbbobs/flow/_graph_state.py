@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 from pytbbobs import _core
 from pytbbobs._arenas.state import ArenaState
-from pytbbobs._runtime import checks, registry
+from pytbbobs._runtime import checks, green_threads, registry
 from pytbbobs._runtime.failures import Failures
 from pytbbobs._tasks.idle import IdleCallbacks
 from pytbbobs.flow._errors import GraphStateError, PlacementWarning
@@ -27,6 +27,7 @@ class GraphMember(Protocol):
 
 class GraphState:
     def __init__(self, public: Any, arena: ArenaState) -> None:
+        green_threads.refuse()
         self.public, self.arena = public, arena
         self.lock = threading.RLock()  # guards the structure, the reservations, and reset
         self.nodes: dict[str, GraphMember] = {}
