@@ -1,5 +1,6 @@
 #include "arena/arena.hpp"
 
+#include "arena/scheduler_handle.hpp"
 #include "arena/topology.hpp"
 #include "python/interrupt.hpp"
 
@@ -166,8 +167,7 @@ bool finalize() {
     require_running();
     Detached detached;
     end_helper_threads();
-    tbb::task_scheduler_handle handle(tbb::attach{});
-    if (!tbb::finalize(handle, std::nothrow))
+    if (!finalize_scheduler())
         return false;
     on_shared_workers_ended();
     set_threads_started(false);

@@ -1,5 +1,6 @@
 #include "arena/limits.hpp"
 
+#include "arena/scheduler_handle.hpp"
 #include "arena/topology.hpp"
 #include "python/lifecycle.hpp"
 #include "python/parker.hpp"
@@ -152,6 +153,7 @@ void on_shared_worker_entry() {
     if (!std::exchange(counted, true))
         ++state.workers_started;
     ++state.workers_inside;
+    keep_scheduler_handle();
 }
 
 void on_shared_worker_exit() {

@@ -1,6 +1,7 @@
 """GlobalControl, which sets the thread limit and the stack size, and shutting oneTBB down."""
 
 import gc
+import sys
 import time
 import weakref
 from typing import Literal, NamedTuple, Self
@@ -97,6 +98,11 @@ def finalize() -> None:
         if time.monotonic() > give_up_at:
             break
         time.sleep(0.01)
+    if "numba.np.ufunc.tbbpool" in sys.modules:
+        raise RuntimeError(
+            "numba's tbb threading layer keeps oneTBB's threads until the process ends: set "
+            "NUMBA_THREADING_LAYER to omp or workqueue, or do without finalize()"
+        )
     arenas = [each.describe()["name"] for each in registry.living() if type(each) is ArenaState]
     raise RuntimeError(
         f"oneTBB is still in use (live arenas: {', '.join(arenas) or 'none'}): terminate arenas, "
