@@ -3,6 +3,7 @@
 import os
 import threading
 from collections.abc import Callable
+from typing import Any, cast
 
 from pytbbobs import _core
 from pytbbobs._runtime import formatting
@@ -13,10 +14,18 @@ _LONGEST_OS_NAME = 15
 class ArenaThread(threading._DummyThread):
     """`threading` has no public way to adopt a thread that it did not start."""
 
-    def __init__(self, name: str) -> None:
-        super().__init__()
-        self._name = name
-        self._ended = _core.Latch()
+    _ended: _core.Latch
+
+    @classmethod
+    def adopt_current(cls, name: str) -> "ArenaThread":
+        """Keeps any object that `threading` has made for it, since a debugger may hold that."""
+        thread: Any = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+        if type(thread) is not cls.__base__:
+            thread = cls()
+        thread._name, thread._ended = name, _core.Latch()
+        thread._set_native_id()  # the object may be that of an ended thread with the same ident
+        thread.__class__ = cls
+        return cast(ArenaThread, thread)
 
     @property
     def daemon(self) -> bool:  # type: ignore[override]
@@ -42,7 +51,7 @@ def _announce(prefix: bytes, number: int) -> Callable[[], None]:
     name, suffix = prefix.decode(errors="surrogatepass"), f"_{number}"
     shortened = formatting.printable(name).encode()[: _LONGEST_OS_NAME - len(suffix)]
     _core.set_thread_name(shortened.decode(errors="ignore") + suffix)
-    return ArenaThread(name + suffix).on_end
+    return ArenaThread.adopt_current(name + suffix).on_end
 
 
 def _become_main_thread() -> None:
