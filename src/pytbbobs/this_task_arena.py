@@ -8,7 +8,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.arena import enqueue_in
 from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.state import current_arena
-from pytbbobs._runtime import checks
+from pytbbobs._runtime import checks, green_threads
 
 __all__ = ["current_thread_index", "enqueue", "isolate", "max_concurrency"]
 
@@ -32,6 +32,7 @@ def isolate(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
     """Calls `fn`. While it waits, the thread runs only tasks that were started inside this call."""
     checks.function("fn", fn)
     current_arena()
+    green_threads.refuse_in_greenlet()
     return _core.isolate(functools.partial(fn, *args, **kwargs))
 
 

@@ -13,7 +13,7 @@ IMPORT = """
 import asyncio, concurrent.futures, faulthandler, time
 import pytbbobs as tbb
 from pytbbobs import flow
-faulthandler.dump_traceback_later(60, exit=True)
+faulthandler.dump_traceback_later(30, exit=True)
 """
 OBJECTS = """
 arena, group, executor, g = tbb.TaskArena(2), tbb.TaskGroup(), tbb.ArenaExecutor(2), flow.Graph()
@@ -23,6 +23,11 @@ arena.initialize(); pipeline.graph
 CALLS = """
 async def coroutine(item):
     await asyncio.sleep(0)
+
+async def consume():
+    async with tbb.Pipeline(iter(range(9))).map(coroutine) as pipeline:
+        async for _ in pipeline:
+            break
 
 def new_graph():
     with flow.Graph() as g:
@@ -51,6 +56,8 @@ attempt(
     lambda: tbb.TaskArena(2).execute(int),
     lambda: tbb.TaskArena(2).enqueue(int),
     lambda: tbb.parallel_for(range(9), len),
+    lambda: tbb.TaskArena(2, 0, dedicated=True).execute(time.sleep, 0),
+    lambda: asyncio.run(consume()),
     lambda: tbb.Pipeline([1]).map(abs).run(),
     lambda: tbb.Pipeline(iter([1])).map(abs, concurrency=3).run(),
     lambda: tbb.Pipeline(iter([1])).map(coroutine).run(),
@@ -66,6 +73,22 @@ attempt(
     executor.shutdown, pipeline.close,
 )
 """
+IN_GREENLETS = """
+import gevent
+
+def sleep_in_bodies():
+    tbb.parallel_for(range(8), lambda part: time.sleep(0))
+
+def in_greenlets(call, *args):
+    return lambda: gevent.joinall([gevent.spawn(call, *args) for _ in range(3)], raise_error=True)
+
+gevent.get_hub().exception_stream = None
+attempt(
+    in_greenlets(sleep_in_bodies), in_greenlets(group.wait), in_greenlets(g.wait_for_all),
+    in_greenlets(arena.execute, int), in_greenlets(tbb.this_task_arena.isolate, int),
+)
+attempt(in_greenlets(gevent.get_hub().threadpool.apply, sleep_in_bodies))
+"""
 
 
 def patch(arguments=""):
@@ -77,10 +100,10 @@ def patch(arguments=""):
     [
         (patch() + IMPORT + CALLS, "refused"),
         (IMPORT + OBJECTS + patch() + CALLS + OLD_CALLS, "refused refused works"),
-        (patch("thread=False") + IMPORT + CALLS, "works"),
         (IMPORT + OBJECTS + patch("thread=False") + CALLS + OLD_CALLS, "works works works"),
+        (patch("thread=False") + IMPORT + OBJECTS + CALLS + IN_GREENLETS, "works refused works"),
     ],
-    ids=["before", "after", "before-without-threads", "after-without-threads"],
+    ids=["before", "after", "after-without-threads", "before-without-threads"],
 )
 def test_patching(source, expected):
     result = python("-W", "ignore", "-c", source)

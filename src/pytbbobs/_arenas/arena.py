@@ -19,7 +19,7 @@ from pytbbobs._arenas.state import (
     new_threads,
 )
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
-from pytbbobs._runtime import checks
+from pytbbobs._runtime import checks, green_threads
 from pytbbobs._runtime.subclassing import HasState
 
 P = ParamSpec("P")
@@ -153,6 +153,7 @@ class TaskArena(HasState):
         If no slot is free for the caller, `fn` runs on another thread, with the caller's context
         variables. In a dedicated arena, only the reserved slots are for callers.
         """
+        green_threads.refuse_in_greenlet()
         state = self._pytbbobs.state or activate(self)
         return _core.execute(state.handle, fn, args, kwargs)
 

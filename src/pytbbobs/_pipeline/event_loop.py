@@ -5,6 +5,7 @@ import collections
 import contextvars
 import threading
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterator
+from concurrent.futures import Future
 from typing import Any
 
 from pytbbobs._runtime.failures import add_note
@@ -19,14 +20,24 @@ class EventLoop:
         if consumers:
             self.loop = consumers
             return
-        own = asyncio.new_event_loop()
-        self.loop = AsyncioLoop(own)
+        made: Future[Loop] = Future()
         self.thread = threading.Thread(
-            target=self._serve, args=(own,), name="pipeline loop", daemon=True
+            target=self._serve, args=(made,), name="pipeline loop", daemon=True
         )
         self.thread.start()
+        try:
+            self.loop = made.result()
+        except BaseException:  # as from Ctrl-C; nobody else could stop the thread
+            made.add_done_callback(lambda _: made.exception() or made.result().call(self._stop.set))
+            raise
 
-    def _serve(self, own: asyncio.AbstractEventLoop) -> None:
+    def _serve(self, made: Future[Loop]) -> None:
+        # Made here, because gevent's selector works only on the thread that made it.
+        try:
+            own = asyncio.new_event_loop()
+        except Exception as exception:
+            return made.set_exception(exception)
+        made.set_result(AsyncioLoop(own))
         with asyncio.Runner(loop_factory=lambda: own) as runner:
             runner.run(self._stop.wait())
 

@@ -5,7 +5,9 @@ import contextlib
 import contextvars
 import math
 import sys
+import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
@@ -50,7 +52,18 @@ class AsyncioLoop:
         await asyncio.sleep(0)
 
     async def in_thread(self, function: Callable[..., object], *args: object) -> None:
-        await asyncio.to_thread(function, *args)
+        # The loop's default executor may be full, and fails once gevent has patched `queue`.
+        done: Future[object] = Future()
+        done.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                done.set_result(function(*args))
+            except BaseException as exception:
+                done.set_exception(exception)
+
+        threading.Thread(target=run, name="pipeline wait", daemon=True).start()
+        await asyncio.wrap_future(done)
 
 
 class TrioLoop:

@@ -50,6 +50,7 @@ class _GroupState:
         self.core.cancel()
 
     def wait(self, timeout: float | None, preferred: ArenaState | None) -> TaskGroupStatus:
+        green_threads.refuse_in_greenlet()
         awaited = self._round
         # A thread that comes just after another's wait has returned learns the same outcome.
         if not awaited.used and threading.get_ident() not in self._previous.waiters:

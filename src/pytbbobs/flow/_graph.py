@@ -7,7 +7,7 @@ from pytbbobs._arenas.arena import TaskArena, public_arena
 from pytbbobs._arenas.constraints import Constraints
 from pytbbobs._arenas.private import arena_for, checked_where
 from pytbbobs._arenas.state import current_arena, current_explicit_arena
-from pytbbobs._runtime import checks
+from pytbbobs._runtime import checks, green_threads
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs.flow import _drawing
 from pytbbobs.flow._errors import GraphStateError
@@ -50,6 +50,7 @@ class Graph(HasState):
         Without a timeout the caller runs bodies too. TimeoutError leaves the graph running.
         """
         state = self._pytbbobs
+        green_threads.refuse_in_greenlet()
         timeout = checks.seconds_or_none("timeout", timeout)
         state.warn_if_misplaced()
         if not state.core.wait(timeout, state.arena, False):
