@@ -26,6 +26,7 @@ def local_client(**options):
 
     with LocalCluster(
         host="127.0.0.1",
+        protocol="tcp",
         dashboard_address="127.0.0.1:0",
         scheduler_kwargs={"dashboard": False},
         silence_logs=50,

@@ -1,5 +1,6 @@
 """The joblib backend, and scikit-learn on it."""
 
+import multiprocessing
 import threading
 import traceback
 
@@ -105,7 +106,7 @@ def test_generators_are_lazy_and_independent_and_timeouts_work():
         first = Parallel(2, return_as="generator")([delayed(abs)(-1), delayed(gate)(2)])
         assert next(first) == 1
         expect(gate.entered)
-        with pytest.raises(Exception, check=lambda error: "Timeout" in type(error).__name__):
+        with pytest.raises((TimeoutError, multiprocessing.TimeoutError)):
             Parallel(2, timeout=0.01)([delayed(gate)()])
         gate.open()
         assert list(first) == [2]

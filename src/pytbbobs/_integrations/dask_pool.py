@@ -40,7 +40,7 @@ class ArenaThreadPoolExecutor(ThreadPoolExecutor):
         self._is_retired = False
         self._add_arena()
 
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:  # type: ignore[override]
         with self._state_lock:
             submit: Callable[..., Future[Any]] = super().submit
             future = submit(self._run, lambda: fn(*args, **kwargs))

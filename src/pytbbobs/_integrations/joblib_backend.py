@@ -1,20 +1,13 @@
 """The joblib backend, which importing this module registers."""
 
-import dataclasses
 from collections.abc import Callable
 from typing import Any, NoReturn
 
 from joblib.parallel import FallbackToBackend, ParallelBackendBase, register_parallel_backend
 
-from pytbbobs._arenas.arena import TaskArena
-from pytbbobs._arenas.constraints import Constraints, automatic, concurrency_of
-from pytbbobs._integrations.joblib_batches import (
-    Batches,
-    Outcome,
-    Threads,
-    Where,
-    enclosing_threads,
-)
+from pytbbobs._arenas import private
+from pytbbobs._arenas.private import Where
+from pytbbobs._integrations.joblib_batches import Batches, Outcome, Threads, enclosing_threads
 from pytbbobs._tasks.executor import ArenaExecutor
 
 
@@ -23,12 +16,9 @@ class ArenaBackend(ParallelBackendBase):  # type: ignore[misc]
 
     supports_retrieve_callback = supports_sharedmem = uses_threads = True
 
-    def __init__(self, nesting_level: int | None = None, arena: Where = None) -> None:
-        if not isinstance(arena, TaskArena | Constraints | None):
-            raise TypeError(f"arena must be a TaskArena, Constraints or None, not {arena!r}")
+    def __init__(self, nesting_level: int | None = None, arena: Where | None = None) -> None:
         super().__init__(nesting_level=nesting_level)
-        self.where = dataclasses.replace(arena) if isinstance(arena, Constraints) else arena
-        self.slots()  # checks the constraints
+        self.where = private.checked_where(arena)
 
     def shared_threads(self) -> Threads | None:
         threads = enclosing_threads()
@@ -36,10 +26,8 @@ class ArenaBackend(ParallelBackendBase):  # type: ignore[misc]
 
     def slots(self) -> int:
         if threads := self.shared_threads():
-            return threads.count
-        if isinstance(self.where, TaskArena):
-            return self.where.max_concurrency()
-        return concurrency_of(self.where or Constraints())
+            return threads.slots
+        return private.slots_of(self.where or private.enclosing_constraints())
 
     def effective_n_jobs(self, n_jobs: int | None) -> int:
         if n_jobs == 0:
@@ -48,10 +36,8 @@ class ArenaBackend(ParallelBackendBase):  # type: ignore[misc]
             return 1
         if n_jobs < 0:
             return max(self.slots() + 1 + n_jobs, 1)
-        can_grow = not (self.shared_threads() or isinstance(self.where, TaskArena)) and (
-            self.where is None or self.where.max_concurrency == automatic
-        )
-        return n_jobs if can_grow else min(n_jobs, self.slots())
+        is_fixed = self.shared_threads() or private.has_fixed_slots(self.where)
+        return min(n_jobs, self.slots()) if is_fixed else n_jobs
 
     def configure(self, n_jobs: int = 1, parallel: Any = None, **options: Any) -> NoReturn:
         config = ArenaBackend(self.nesting_level, options.get("arena", self.where))

@@ -7,11 +7,9 @@ from types import TracebackType
 from typing import Any, NamedTuple
 
 from pytbbobs import _core
-from pytbbobs._arenas.arena import TaskArena, activate
-from pytbbobs._arenas.constraints import Constraints
+from pytbbobs._arenas.arena import activate
+from pytbbobs._arenas.private import Where
 from pytbbobs._tasks.executor import ArenaExecutor
-
-Where = TaskArena | Constraints | None
 
 _this_thread = threading.local()
 
@@ -19,8 +17,8 @@ _this_thread = threading.local()
 class Threads(NamedTuple):
     """What an outermost call shares with those nested in it. They end when it is dropped."""
 
-    where: Where
-    count: int
+    where: Where | None
+    slots: int
     executor: ArenaExecutor
 
     def include_caller(self) -> bool:
