@@ -30,6 +30,7 @@ nav:
   - Task groups and isolation: isolation.md
   - The nodes: nodes.md
   - Pipelines: pipelines.md
+  - Other libraries: neighbours.md
   - Native bodies: native.md
   - Tracing: tracing.md
   - Performance: performance.md
