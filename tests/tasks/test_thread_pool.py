@@ -59,7 +59,7 @@ def test_positional_arguments_and_names(pool):
         lambda pool: pool("2"),
         lambda pool: pool(initializer=1),
         lambda pool: ((executor := pool()).shutdown(), executor.submit(int)),
-        lambda pool: pool(1, "", divmod).submit(int).result(),
+        lambda pool: [executor := pool(1, "", divmod), executor.submit(int).result()],
         lambda pool: (
             (executor := pool(1, "", divmod)).submit(int).exception(),
             executor.submit(int),

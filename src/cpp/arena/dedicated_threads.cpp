@@ -135,8 +135,7 @@ void DedicatedThreads::RunningTask::finish() noexcept {
     looking = thread_;
     thread_->had_turn = true;
     DedicatedThreads& threads = thread_->owner;
-    int idle = 1 - threads.unserved_.fetch_sub(1);
-    if (idle > int(thread_->is_worker) || threads.ending_ || permits::limited())
+    if (threads.unserved_.fetch_sub(1) <= 0 || threads.ending_ || permits::limited())
         thread_->parker->wake();
 }
 
@@ -262,14 +261,14 @@ bool DedicatedThreads::must_stop(const Thread& thread) const {
     return thread.lent ? lent_ > permits_lent() : permits::should_release(*this, thread.had_turn);
 }
 
-// False if the thread is needed, or is one of the `may_stay_idle` that look ahead of any task.
-bool DedicatedThreads::try_deactivate(Thread& thread, int may_stay_idle) {
+// False if the thread is needed.
+bool DedicatedThreads::try_deactivate(Thread& thread) {
     can_wake_ = true;
     if (must_stop(thread))
         ++unserved_;
     else
         for (int seen = unserved_;;) {
-            if (seen >= -may_stay_idle)
+            if (seen >= 0)
                 return false;
             if (unserved_.compare_exchange_weak(seen, seen + 1))
                 break;
@@ -346,7 +345,7 @@ bool DedicatedThreads::stand_by(Thread& self) {
             return false;
         // A thread that was just finishing a task may have taken the new one by now.
         std::unique_lock lock(mutex_);
-        if (ending_ || !try_deactivate(self, 0))
+        if (ending_ || !try_deactivate(self))
             return true;
         (self.is_worker ? worker_slots_ : reserved_slots_).put(std::exchange(self.slot, -1));
         standby_ = self.shared_from_this();
@@ -384,7 +383,7 @@ void DedicatedThreads::run_tasks_while_active(Thread& self) {
         ArenaObserver::answer_closing_observers(ThreadContext::here());
         {
             std::lock_guard lock(mutex_);
-            if (try_deactivate(self, self.is_worker && !ending_ && !permits::limited())) {
+            if (try_deactivate(self)) {
                 if (self.is_worker)
                     parked_workers_.push_back(&self);
                 wake_threads();
@@ -394,9 +393,19 @@ void DedicatedThreads::run_tasks_while_active(Thread& self) {
         RunningTask::looking = &self;
         self.parker->run_tasks();
         RunningTask::looking = nullptr;
+        if (self.is_worker)
+            spin_for_task(self);
     }
     if (permits::limited())
         permits::offer();
+}
+
+// The only idle worker looks out for the next task for a moment. oneTBB's own spin would not do:
+// it lasts a millisecond, and the more slots there are, the longer it keeps a shared CPU.
+void DedicatedThreads::spin_for_task(Thread& self) {
+    for (Ticks end = ticks() + 200 * microsecond; unserved_ == -1; spin_pause())
+        if (ending_ || permits::limited() || self.parker->woken() || ticks() > end)
+            return;
 }
 
 // False if the thread is to end.

@@ -4,8 +4,8 @@
 // slots out instead. A *worker* holds one of the worker slots from its start to its end. A *helper*
 // borrows a reserved slot, only while a HelperRequest asks for one.
 //
-// New work wakes every thread that sleeps in oneTBB's wait. So one idle worker stays there, and the
-// others are parked outside it and woken singly, one for each task that has no thread yet.
+// New work wakes every thread that sleeps in oneTBB's wait. So idle threads are parked outside it,
+// and woken singly, one for each task that has no thread yet.
 //
 // A thread inherits its niceness from the one that starts it, and cannot get a lower one back. So
 // the arena's creator starts a *standby* thread, which does nothing until it is needed. It then
@@ -100,7 +100,7 @@ class DedicatedThreads final : public permits::User,
     bool grant_permit(bool first_in_queue, bool& lent);
     void activate(Thread& thread, bool is_worker, bool lent);
     bool must_stop(const Thread& thread) const;
-    bool try_deactivate(Thread& thread, int may_stay_idle);
+    bool try_deactivate(Thread& thread);
     bool start_standby();
     void forget_parents_standby();
 
@@ -109,6 +109,7 @@ class DedicatedThreads final : public permits::User,
     bool stand_by(Thread& self);
     void serve(Thread& self);
     void run_tasks_while_active(Thread& self);
+    void spin_for_task(Thread& self);
     bool await_activation(Thread& self);
 
     const std::size_t stack_size_;
