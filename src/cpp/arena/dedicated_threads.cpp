@@ -393,19 +393,17 @@ void DedicatedThreads::run_tasks_while_active(Thread& self) {
         RunningTask::looking = &self;
         self.parker->run_tasks();
         RunningTask::looking = nullptr;
-        if (self.is_worker)
-            spin_for_task(self);
     }
     if (permits::limited())
         permits::offer();
 }
 
-// The only idle worker looks out for the next task for a moment. oneTBB's own spin would not do:
-// it lasts a millisecond, and the more slots there are, the longer it keeps a shared CPU.
-void DedicatedThreads::spin_for_task(Thread& self) {
-    for (Ticks end = ticks() + 200 * microsecond; unserved_ == -1; spin_pause())
-        if (ending_ || permits::limited() || self.parker->woken() || ticks() > end)
-            return;
+// A spinning thread is woken without a system call. oneTBB's own spin would not do: it lasts a
+// millisecond, and the more slots there are, the longer it keeps a shared CPU.
+void DedicatedThreads::spin_briefly(Thread& self) {
+    if (spinning_.fetch_add(1) < tbb::info::default_concurrency())
+        self.parker->spin(200 * microsecond);
+    --spinning_;
 }
 
 // False if the thread is to end.
@@ -417,6 +415,7 @@ bool DedicatedThreads::await_activation(Thread& self) {
                 std::erase(self.is_worker ? parked_workers_ : parked_helpers_, &self);
             return self.active;
         }
+        spin_briefly(self);
         self.parker->sleep(std::nullopt);
         ArenaObserver::answer_closing_observers(ThreadContext::here());
     }

@@ -109,7 +109,7 @@ class DedicatedThreads final : public permits::User,
     bool stand_by(Thread& self);
     void serve(Thread& self);
     void run_tasks_while_active(Thread& self);
-    void spin_for_task(Thread& self);
+    void spin_briefly(Thread& self);
     bool await_activation(Thread& self);
 
     const std::size_t stack_size_;
@@ -122,8 +122,9 @@ class DedicatedThreads final : public permits::User,
     alignas(64) std::atomic<bool> can_wake_{true};
     std::atomic<bool> ending_{false};
     std::atomic<int> live_{0};
+    std::atomic<int> spinning_{0};
 
-    std::mutex mutex_; // guards all below, each Thread's members, and changes to the three above
+    std::mutex mutex_;             // guards all below, each Thread's members
     std::vector<Thread*> threads_; // past standby, and not ended
     std::vector<Thread*> parked_workers_, parked_helpers_;
     std::shared_ptr<Thread> standby_;

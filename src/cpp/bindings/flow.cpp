@@ -100,6 +100,11 @@ void bind_nodes_and_ports(py::module_& module) {
         .def("gap", [](Node& node) { return Graph::Call(node.graph), node.gap(); })
         .def("next_in_sequence",
              [](Node& node) { return Graph::Call(node.graph), next_in_sequence(node); })
+        .def("running",
+             [](Node& node) {
+                 QueueLock lock(node.graph);
+                 return dynamic_cast<BodyNode&>(node).running;
+             })
         .def("count_failure", [](Node& node) { node.counters.failures.add(1); })
         .def("count_drop", &Node::count_drop)
         .def("counters", [](const Node& node) {

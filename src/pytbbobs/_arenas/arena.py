@@ -111,7 +111,7 @@ class TaskArena(HasState):
                 old.name,
                 old.dedicated,
             )
-            new = dataclasses.replace(checked, thread_name_prefix=old.thread_name_prefix)
+            new = checked._replace(thread_name_prefix=old.thread_name_prefix)
             if new != old and handle.state is not None:
                 raise RuntimeError(
                     "an active arena's settings cannot change: call terminate() first, or make "
@@ -218,7 +218,7 @@ def _attached_to(state: ArenaState) -> TaskArena:
         constraints = dataclasses.replace(
             settings.constraints, max_concurrency=min(settings.concurrency, MAX_SLOTS)
         )
-        settings = dataclasses.replace(settings, constraints=constraints)
+        settings = settings._replace(constraints=constraints)
     arena._pytbbobs = ArenaHandle(settings, state)
     return arena
 

@@ -4,11 +4,10 @@ import dataclasses
 import os
 import threading
 import time
-import weakref
 
 from pytbbobs import _core
 from pytbbobs._arenas.defaults import default_and_cause, default_limit
-from pytbbobs._runtime import checks, os_limits
+from pytbbobs._runtime import checks, os_limits, registry
 from pytbbobs._runtime.loader import loaded_libraries
 
 # Python's recursion limits assume its own threads' stack; 3.13 overflows oneTBB's 4 MiB.
@@ -44,8 +43,6 @@ class _Limits:
         self._shared = 0
         self._os_reading: tuple[object, float, str] = (None, 0.0, "")
         self.scheduler_started = False
-        # The worker slots of each dedicated arena that has not ended its threads.
-        self.dedicated: weakref.WeakKeyDictionary[object, int] = weakref.WeakKeyDictionary()
         self._apply()
 
     def add(self, request: Request) -> None:
@@ -121,8 +118,7 @@ class _Limits:
     def warn_if_dedicated_are_cut(self) -> None:
         if (limit := self._total) is None:
             return
-        arenas = [reference() for reference in self.dedicated.keyrefs()]
-        asked = sum(self.dedicated.get(arena, 0) for arena in arenas if arena is not None)
+        asked = sum(getattr(each, "dedicated_workers", 0) for each in registry.living())
         if limit <= asked and asked > 1:
             checks.warn(
                 ConcurrencyWarning(

@@ -1,10 +1,9 @@
 """An initialised arena, shared by every object that uses it."""
 
-import dataclasses
 import itertools
 import threading
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 from pytbbobs import _core
 from pytbbobs._arenas.constraints import ANYWHERE, Constraints, cpus_of, is_pinned, placement_of
@@ -19,8 +18,7 @@ _this_thread = threading.local()
 _unnamed = itertools.count()
 
 
-@dataclasses.dataclass(frozen=True)
-class Settings:
+class Settings(NamedTuple):
     constraints: Constraints
     concurrency: int
     reserved_slots: int
@@ -83,12 +81,12 @@ class ArenaState(_core.Arena):
 
     def count_workers(self, workers: int) -> None:
         """Says how many threads a dedicated arena may ask of a GlobalControl."""
-        limits.dedicated[self] = workers
+        self.dedicated_workers = workers
         limits.warn_if_dedicated_are_cut()
 
     def end_threads(self) -> None:
         """Lets a dedicated arena's threads end once they are idle, without waiting."""
-        limits.dedicated.pop(self, None)
+        self.dedicated_workers = 0
         super().end_threads()
 
     def __del__(self) -> None:

@@ -3,7 +3,7 @@
 import _thread
 from collections.abc import Callable
 from concurrent.futures import Future
-from concurrent.futures._base import PENDING
+from concurrent.futures._base import FINISHED, PENDING
 from typing import TypeVar
 
 from pytbbobs import _core
@@ -32,7 +32,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
 class TaskFuture(Future[R]):
     def __init__(self, before_wait: Callable[[int, float | None], object], ticket: int) -> None:
         """Until the task has started, a wait calls `before_wait`, and holds what that returns."""
-        # Future.__init__, without its threading.Condition. No other code knows these fields.
+        # Future.__init__, without its threading.Condition. Only this file knows these fields.
         self._condition = _Condition()  # type: ignore[assignment]
         self._state = PENDING
         self._result = self._exception = None
@@ -42,6 +42,8 @@ class TaskFuture(Future[R]):
         self._ticket = ticket
 
     def result(self, timeout: float | None = None) -> R:
+        if self._state == FINISHED and self._exception is None:  # it never changes again
+            return self._result  # type: ignore[return-value]
         held = (before_wait := self._before_wait) and before_wait(self._ticket, timeout)
         try:
             return Future.result(self, timeout)

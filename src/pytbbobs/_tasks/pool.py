@@ -5,7 +5,6 @@ import contextvars
 import itertools
 import logging
 import threading
-import weakref
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from concurrent.futures.thread import BrokenThreadPool
@@ -25,8 +24,6 @@ _Task = tuple[
 
 _BROKEN = "A thread initializer failed, the thread pool is not usable anymore"
 _NO_VARIABLES = contextvars.Context()  # each task has its own
-
-_pools: "weakref.WeakValueDictionary[int, Pool]" = weakref.WeakValueDictionary()
 
 
 class Pool:
@@ -51,7 +48,6 @@ class Pool:
         self._creators_variables = contextvars.copy_context()
         self._this_thread = threading.local()
         self._unstarted: dict[int, _Task] = {}
-        self._running: set[int] = set()
         self._tickets = itertools.count()
         self._lock = threading.RLock()  # keeps submitting apart from shutting down
         self._drained = _core.Latch()
@@ -60,12 +56,12 @@ class Pool:
         # Nobody waits in the arena, so helper threads fill the slots that its workers cannot.
         graph.use_helpers_while_busy(arena.reserved_slots > 0 or not arena.settings.dedicated)
         self._when_idle = IdleCallbacks(graph)
+        self._waiting_for = self._before_wait  # bound once, for all futures
         self._is_running_here = graph.is_running_here
         settings = _core.BodySettings(None, self._workers, 0, False, _NO_VARIABLES, self._fail)
         self._node = graph.add_call(settings, self._run, _core.Style.consume)
         port = self._node.input(0)
         self._put = port.put if owns_arena else port.put_with_thread
-        _pools[id(self)] = self
         registry.add(self)
 
     def __del__(self) -> None:
@@ -88,7 +84,7 @@ class Pool:
     ) -> Future[R]:
         _core.require_running()
         ticket = next(self._tickets)
-        future: TaskFuture[R] = TaskFuture(self._before_wait, ticket)
+        future: TaskFuture[R] = TaskFuture(self._waiting_for, ticket)
         task = (future, task_context.copy_for_task(), fn, args, kwargs)
         with self._lock:
             if self.broken:
@@ -118,31 +114,27 @@ class Pool:
         return None
 
     def _run(self, ticket: int) -> None:
-        self._running.add(ticket)
         try:
-            try:
-                initializers = self._this_thread.variables
-            except AttributeError:
-                initializers = self._start_thread()
-            task = self._unstarted.pop(ticket, None)
-            if task is None:
+            initializers = self._this_thread.variables
+        except AttributeError:
+            initializers = self._start_thread()
+        task = self._unstarted.pop(ticket, None)
+        if task is None:
+            return
+        future, variables, fn, args, kwargs = task
+        future._before_wait = None
+        try:
+            if not future.set_running_or_notify_cancel():
                 return
-            future, variables, fn, args, kwargs = task
-            future._before_wait = None
-            try:
-                if not future.set_running_or_notify_cancel():
-                    return
-                if initializers:
-                    task_context.fill_in(variables, initializers)
-                result = variables.run(fn, *args, **kwargs)
-            except BaseException as exception:
-                _core.keep_if_interrupt(exception)
-                future.set_exception(exception)
-                del future, task, args, kwargs  # the traceback keeps this frame
-            else:
-                future.set_result(result)
-        finally:
-            self._running.discard(ticket)
+            if initializers:
+                task_context.fill_in(variables, initializers)
+            result = variables.run(fn, *args, **kwargs)
+        except BaseException as exception:
+            _core.keep_if_interrupt(exception)
+            future.set_exception(exception)
+            del future, task, args, kwargs  # the traceback keeps this frame
+        else:
+            future.set_result(result)
 
     def _fail(self, message: Any, exception: BaseException) -> None:
         """Only an interrupt between the lines of _run, or in a done callback, comes here."""
@@ -187,7 +179,7 @@ class Pool:
             first_time, self.is_shut_down = not self.is_shut_down, True
         if cancel_futures:
             # ThreadPoolExecutor's submit waits for a new thread, which has then taken its task.
-            free = max(self._workers - len(self._running), 0) if self._owns_arena else 0
+            free = max(self._workers - self._node.running(), 0) if self._owns_arena else 0
             for future in self._take_unstarted(free):
                 future.cancel()
                 future.set_running_or_notify_cancel()
@@ -217,10 +209,11 @@ class Pool:
 
 
 def _finish_all() -> None:
-    while pools := [pool for reference in _pools.valuerefs() if (pool := reference())]:
+    finished: set[Pool] = set()
+    while pools := {each for each in registry.living() if isinstance(each, Pool)} - finished:
         for pool in pools:
             pool.shut_down(wait=True, cancel_futures=False)
-            _pools.pop(id(pool), None)
+        finished |= pools
 
 
 process.before_exit.append(_finish_all)
