@@ -344,15 +344,37 @@ def test_dropped_arenas_graphs_executors_and_pipelines_leave_no_thread():
     assert threading.enumerate() == [threading.main_thread()]
 
 
-def test_a_fork_before_the_first_task_leaves_both_sides_working():
-    result = script("""
+@own_process
+def test_an_executors_arena_works_after_shutdown_and_keeps_no_threads_or_stacks():
+    def address_space():
+        return int(Path("/proc/self/statm").read_text().split()[0]) * os.sysconf("SC_PAGESIZE")
+
+    with tbb.ArenaExecutor(2) as executor:
+        arena = executor.arena
+    sizes = []
+    for _ in range(200):
+        arena.execute(threading.current_thread).join(PATIENCE)
+        sizes.append(address_space())
+    assert sizes[-1] - sizes[20] < 100 * 8 * 2**20
+    executor.shutdown()
+    assert threading.enumerate() == [threading.main_thread()]
+
+
+@pytest.mark.parametrize(
+    "before", ["", "executor.shutdown(wait=False); executor = tbb.ArenaExecutor(3)"]
+)
+def test_a_fork_before_the_first_task_leaves_both_sides_working(before):
+    result = script(f"""
         import warnings; warnings.simplefilter("ignore", DeprecationWarning)
-        executor, unused = tbb.ArenaExecutor(3), tbb.TaskArena(dedicated=True)
+        first = executor = tbb.ArenaExecutor(3)
+        unused = tbb.TaskArena(dedicated=True)
+        {before}
         child = os.fork()
         meeting = threading.Barrier(3)
         assert sorted(executor.map(lambda _: meeting.wait(), range(3))) == [0, 1, 2]
-        executor.shutdown()
-        del unused
+        executor.shutdown(), first.shutdown()
+        del first, executor, unused
+        tbb.finalize()
         if child: print(os.waitpid(child, 0)[1])
     """)
     assert (result.stdout, result.stderr) == ("0\n", "")

@@ -1,8 +1,10 @@
 """Controls, environment variables and the OS's own limits on threads."""
 
 import contextlib
+import itertools
 import os
 import resource
+import sys
 import threading
 import warnings
 from concurrent import futures
@@ -122,6 +124,52 @@ def test_under_the_lowest_controls_pools_take_turns_and_may_wait_for_each_other(
         assert second.submit(stop.set).exception(PATIENCE) is None
 
 
+@own_process
+def test_an_arena_that_queued_for_a_thread_gets_one_when_the_limit_drops_to_one():
+    warnings.simplefilter("ignore")
+    with tbb.GlobalControl(2), tbb.ArenaExecutor(1) as first, tbb.ArenaExecutor(1) as second:
+        first.submit(gate := Gate())
+        expect(gate.entered)
+        queued = second.submit(gate.open)
+        with tbb.GlobalControl(1):
+            assert queued.exception(PATIENCE) is None
+
+
+@own_process
+def test_a_thread_that_waits_for_a_slot_lends_its_place():
+    warnings.simplefilter("ignore")
+    arena = tbb.TaskArena(4, 1, dedicated=True)
+    with tbb.GlobalControl(2), tbb.ArenaExecutor(1) as executor:
+        assert arena.execute(lambda: executor.submit(arena.execute, abs, -1).result()) == 1
+
+
+@own_process
+def test_shutdown_ends_every_thread_although_other_work_came_late_under_a_control():
+    warnings.simplefilter("ignore")
+    with tbb.GlobalControl(2), tbb.ArenaExecutor(3) as executor:
+        executor.arena.enqueue(gate := Gate())
+        expect(gate.entered)
+        executor.shutdown(wait=False)
+        executor.arena.enqueue(int)
+        gate.open()
+    assert threading.enumerate() == [threading.main_thread()]
+
+
+@own_process
+def test_a_control_that_is_collected_on_any_line_of_another_change_stops_counting():
+    def collect_at_a_line(frame, event, argument):
+        if event == "line" and next(lines) == 0:
+            lower.clear()
+        return collect_at_a_line
+
+    for chosen in range(150):
+        lower, lines = [tbb.GlobalControl(1)], itertools.count(-chosen)
+        sys.settrace(collect_at_a_line)
+        with tbb.GlobalControl(8):
+            sys.settrace(None)
+            assert in_force()[0] == (1 if lower else 8)
+
+
 @two_cpus
 @pytest.mark.parametrize("name", ["PYTBBOBS_NUM_THREADS", "PYTHON_CPU_COUNT"])
 def test_a_variable_caps_the_defaults_and_a_control_overrides_it(name):
@@ -228,6 +276,16 @@ def test_when_the_os_refuses_threads_work_goes_on_or_the_call_raises(kind, room,
             assert "can't start new thread" in str(error) and run is not loop
     assert loop() == list(range(100)) and in_force()[0] < 200
     control.close()
+
+
+@without_asan("needs threads of its own")
+@own_process
+def test_a_refusal_raises_in_an_arena_whose_threads_have_ended():
+    with tbb.ArenaExecutor(1) as executor:
+        pass
+    leave_room_for("RLIMIT_NPROC", 0)
+    with pytest.raises(RuntimeError, match="can't start new thread"):
+        executor.arena.execute(int)
 
 
 @without_asan("needs threads of its own")

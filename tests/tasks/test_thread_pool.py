@@ -240,3 +240,38 @@ def test_a_task_can_start_a_forked_process():
         print(child.exitcode)
     """)
     assert (result.stdout, result.stderr) == ("child\n0\n", "")
+
+
+def test_other_work_in_an_executors_arena_does_not_hold_up_exit():
+    result = script("""
+        tbb.ArenaExecutor(1).submit(tbb.this_task_arena.enqueue, threading.Event().wait).result()
+    """)
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_a_thread_local_object_may_shut_its_executor_down_as_it_goes():
+    class Closer:
+        def __del__(self):
+            executor.shutdown()
+            closed.set()
+
+    local, closed, executor = threading.local(), threading.Event(), tbb.ArenaExecutor(1)
+    executor.submit(lambda: setattr(local, "closer", Closer()))
+    executor.shutdown(wait=False)
+    expect(closed)
+
+
+def test_nested_work_may_wait_for_a_task_which_then_runs_on_the_executors_own_threads():
+    def name_of_a_tasks_thread():
+        return executor.submit(threading.current_thread).result().name[:3]
+
+    def from_a_group():
+        with tbb.TaskGroup() as group:
+            for _ in range(2):
+                group.run(lambda: (meeting.wait(), names.append(name_of_a_tasks_thread())))
+
+    names, meeting, other = [], barrier(2), tbb.TaskArena(1, 0, dedicated=True)
+    with tbb.ArenaExecutor(2, "own") as executor:
+        executor.submit(from_a_group).result(PATIENCE)
+        names.append(executor.submit(other.execute, name_of_a_tasks_thread).result(PATIENCE))
+    assert names == ["own"] * 3

@@ -36,18 +36,18 @@ class Arena : public std::enable_shared_from_this<Arena> {
     template <class Call> bool enter(ThreadContext& thread, Call&& call) {
         if (thread.is_in(*observer_))
             return native_->execute(call), true;
-        std::optional<int> slot;
-        if (!threads_)
-            advertise_new_work(); // a full arena makes a task of the call
-        else if ((slot = dedicated()->take_reserved_slot()))
-            thread.assigned_slot = {*slot, false};
-        else
+        auto slot = threads_ ? dedicated()->take_reserved_slot() : std::nullopt;
+        if (threads_ && !slot)
             return false;
         change_depth(thread, +1);
-        native_->execute(call);
-        change_depth(thread, -1);
-        if (slot)
+        if (slot) {
+            dedicated()->enter({*slot, false}, call);
             dedicated()->release_reserved_slot(*slot);
+        } else {
+            advertise_new_work(); // a full arena makes a task of the call
+            native_->execute(call);
+        }
+        change_depth(thread, -1);
         return true;
     }
 

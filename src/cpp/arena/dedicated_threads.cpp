@@ -47,6 +47,9 @@ struct DedicatedThreads::Thread : std::enable_shared_from_this<Thread> {
     ~Thread() { sem_destroy(&needed); }
 
     DedicatedThreads& owner;
+    // Until the thread ends. It is here, so that a forked child can let go of it.
+    std::shared_ptr<DedicatedThreads> keeps_owner = owner.shared_from_this();
+    pthread_t handle;
     // A standby waits on this alone, so a fork before the first task finds it holding no lock.
     sem_t needed;
     Parker* parker = nullptr;
@@ -90,8 +93,8 @@ DedicatedThreads::DedicatedThreads(std::size_t stack_size)
 
 DedicatedThreads::~DedicatedThreads() {
     if (process_ == getpid())
-        for (pthread_t thread : unjoined_)
-            pthread_detach(thread);
+        for (const auto& thread : unjoined_)
+            pthread_detach(thread->handle);
 }
 
 void DedicatedThreads::set_announcer(Ref announce) { announcer = announce.release(); }
@@ -172,28 +175,34 @@ bool DedicatedThreads::has_reserved_slot() {
 
 bool DedicatedThreads::can_make_progress() {
     std::lock_guard lock(mutex_);
-    return !threads_.empty() || standby_coming_ || ending_ || start_standby();
+    if (!threads_.empty() || standby_coming_ || (ending_ && unserved_ <= 0))
+        return true;
+    bool started = start_standby();
+    wake_threads();
+    return started;
 }
 
 void DedicatedThreads::end() noexcept {
     std::lock_guard lock(mutex_);
+    forget_parents_threads();
     ending_ = true;
-    if (arena_.native)
-        wake_threads();
-    if (process_ != getpid())
-        forget_parents_standby();
-    if (standby_)
-        sem_post(&std::exchange(standby_, nullptr)->needed);
+    wake_threads();
     for (Thread* thread : threads_)
         thread->parker->wake();
 }
 
+bool DedicatedThreads::have_ended() {
+    std::lock_guard lock(mutex_);
+    forget_parents_threads();
+    return live_ == 0;
+}
+
 void DedicatedThreads::join() {
-    std::vector<pthread_t> ended;
-    if (std::lock_guard lock(mutex_); have_ended())
+    std::vector<std::shared_ptr<Thread>> ended;
+    if (std::lock_guard lock(mutex_); live_ == 0)
         ended.swap(unjoined_);
-    for (pthread_t thread : ended)
-        pthread_join(thread, nullptr);
+    for (const auto& thread : ended)
+        pthread_join(thread->handle, nullptr);
 }
 
 void DedicatedThreads::retry() {
@@ -202,6 +211,12 @@ void DedicatedThreads::retry() {
 }
 
 void DedicatedThreads::wake_threads(bool first_in_queue) {
+    activate_for_unserved(first_in_queue);
+    if (ending_ && standby_)
+        sem_post(&std::exchange(standby_, nullptr)->needed);
+}
+
+void DedicatedThreads::activate_for_unserved(bool first_in_queue) {
     can_wake_ = true;
     while (unserved_ > 0 && !stopped()) {
         bool worker = !parked_workers_.empty() || !worker_slots_.empty();
@@ -282,32 +297,39 @@ bool DedicatedThreads::try_deactivate(Thread& thread) {
     return true;
 }
 
-void DedicatedThreads::forget_parents_standby() {
-    standby_.reset();
-    unjoined_.clear();
-    live_ = 0;
+// A fork is allowed before the first task, and leaves the standby behind.
+void DedicatedThreads::forget_parents_threads() {
+    if (process_ == getpid())
+        return;
     process_ = getpid();
+    for (const auto& thread : std::exchange(unjoined_, {}))
+        thread->keeps_owner.reset();
+    standby_.reset();
+    live_ = 0;
 }
 
 // Usually there is one already. There is none after a fork, a refusal or end(), and the caller may
 // then be a submitter, so the thread also sets its attributes itself.
 bool DedicatedThreads::start_standby() {
-    if (process_ != getpid())
-        forget_parents_standby();
+    forget_parents_threads();
     if (standby_)
         return true;
+    if (ending_) // each later burst of work has new threads, which nobody may ever join
+        std::erase_if(unjoined_,
+                      [](const auto& old) { return !pthread_tryjoin_np(old->handle, nullptr); });
     auto thread = std::make_shared<Thread>(*this);
-    auto started = start_counted_thread(stack_size_, [self = shared_from_this(), thread] {
-        self->attributes_.apply();
-        self->run(*thread);
-        --self->live_;
-        self->endings.wake();
+    auto started = start_counted_thread(stack_size_, [this, thread] {
+        attributes_.apply();
+        run(*thread);
+        auto last_reference = std::move(thread->keeps_owner);
+        --live_;
+        endings.wake();
     });
     if (!started)
         return false;
     ++live_; // in time: the thread cannot end before it has been posted to, under the lock
-    unjoined_.push_back(*started);
-    standby_ = std::move(thread);
+    thread->handle = *started;
+    unjoined_.push_back(standby_ = std::move(thread));
     return true;
 }
 
@@ -315,6 +337,7 @@ void DedicatedThreads::run(Thread& self) {
     set_thread_name("tbb standby");
     if (!stand_by(self))
         return;
+    this_threads_owner = this;
     Parker parker;
     int number;
     {
@@ -360,9 +383,7 @@ bool DedicatedThreads::stand_by(Thread& self) {
 
 // One stay in the arena: for a worker its whole life, and for a helper one spell of tasks.
 void DedicatedThreads::serve(Thread& self) {
-    ThreadContext& thread = ThreadContext::here();
-    thread.assigned_slot = {self.slot, true};
-    arena_.native->execute([&] {
+    enter({self.slot, true}, [&] {
         do
             run_tasks_while_active(self);
         while (self.is_worker && await_activation(self));

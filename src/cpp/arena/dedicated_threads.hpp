@@ -58,6 +58,22 @@ class DedicatedThreads final : public permits::User,
     void on_task_taken() noexcept;
     class RunningTask;
 
+    // Runs `call` in the arena on this thread, which has been given a slot.
+    template <class Call> void enter(ThreadContext::Assignment slot, Call&& call) {
+        ThreadContext& thread = ThreadContext::here();
+        const Frame* frame = thread.frame;
+        // oneTBB's search can miss the free slot while others move, and then makes a task of the
+        // call.
+        for (bool entered = false; !entered; thread.assigned_slot.reset()) {
+            thread.assigned_slot = slot;
+            arena_.native->execute([&] {
+                if ((entered = thread.is_current_at(frame)))
+                    call();
+            });
+        }
+    }
+    bool include_this_thread() const { return this_threads_owner == this; }
+
     void set_helpers(int wanted) noexcept;
     // For a user's thread. Empty if all reserved slots are taken.
     std::optional<int> take_reserved_slot();
@@ -68,7 +84,7 @@ class DedicatedThreads final : public permits::User,
 
     // From now on each thread ends as soon as there is nothing for it to do.
     void end() noexcept;
-    bool have_ended() const { return live_.load() == 0; }
+    bool have_ended();
     // Brief, once have_ended().
     void join();
     WaitList endings;
@@ -95,6 +111,7 @@ class DedicatedThreads final : public permits::User,
 
     // These are called under the lock.
     void wake_threads(bool first_in_queue = false);
+    void activate_for_unserved(bool first_in_queue);
     bool may_add_helper() const;
     int permits_lent() const;
     bool grant_permit(bool first_in_queue, bool& lent);
@@ -102,7 +119,8 @@ class DedicatedThreads final : public permits::User,
     bool must_stop(const Thread& thread) const;
     bool try_deactivate(Thread& thread);
     bool start_standby();
-    void forget_parents_standby();
+
+    void forget_parents_threads();
 
     // These are run by the threads.
     void run(Thread& self);
@@ -112,6 +130,7 @@ class DedicatedThreads final : public permits::User,
     void spin_briefly(Thread& self);
     bool await_activation(Thread& self);
 
+    static inline thread_local const DedicatedThreads* this_threads_owner = nullptr;
     const std::size_t stack_size_;
     const ThreadAttributes attributes_;
     Settings arena_{};
@@ -130,7 +149,7 @@ class DedicatedThreads final : public permits::User,
     std::shared_ptr<Thread> standby_;
     bool standby_coming_ = false;
     pid_t process_;
-    std::vector<pthread_t> unjoined_;
+    std::vector<std::shared_ptr<Thread>> unjoined_;
     SlotIndexes worker_slots_, reserved_slots_;
     int helpers_wanted_ = 0, helpers_active_ = 0, lent_ = 0, named_ = 0;
 };

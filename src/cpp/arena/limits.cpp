@@ -85,10 +85,13 @@ void set_limits(Limits limits) {
     require_running();
     read_topology();
     bool total_changed;
+    decltype(state.queue) queued;
     {
         std::lock_guard lock(state.mutex);
         state.shared = limits.shared;
         total_changed = state.total.exchange(limits.total) != limits.total;
+        if (total_changed)
+            queued.swap(state.queue);
         state.stack.set(limits.stack_size);
         state.apply();
     }
@@ -96,6 +99,10 @@ void set_limits(Limits limits) {
         return;
     if (state.permits_held > 0)
         Parker::wake_all(); // idle threads give their permits back
+    // Even a lower limit can let one run: under a limit of one, every arena has a thread.
+    for (const auto& [address, user] : queued)
+        if (auto next = user.lock())
+            next->retry();
     permits::offer();
 }
 

@@ -110,6 +110,10 @@ void bind_arena_class(py::module_& module) {
              [](const Arena& arena) {
                  return arena.dedicated() ? std::optional(arena.dedicated()->cpus()) : std::nullopt;
              })
+        .def("is_own_thread",
+             [](const Arena& arena) {
+                 return arena.dedicated() && arena.dedicated()->include_this_thread();
+             })
         .def("has_free_slot", &Arena::has_free_slot)
         .def("require_free_slot", &Arena::require_free_slot)
         .def("start_phase", &Arena::start_phase)

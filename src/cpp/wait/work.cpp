@@ -24,13 +24,9 @@ void Work::use_helpers_while_busy(bool use) {
 }
 
 void Work::require_threads() {
-    std::unique_lock lock(mutex_);
-    bool refused = std::ranges::any_of(helper_requests_, [](const auto& request) {
-        return !request->arena->helpers.find_thread();
-    });
-    lock.unlock();
-    if (refused)
-        raise_thread_refused();
+    for (const auto& arena : arenas())
+        if (!arena->helpers.find_thread())
+            raise_thread_refused();
 }
 
 void Work::request_helpers_everywhere() {

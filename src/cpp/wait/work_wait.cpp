@@ -103,7 +103,7 @@ class WorkWait {
                     run_tasks_inside(arena, isolation);
                 });
                 if (!entered && arena.is_full())
-                    parker_.sleep(std::nullopt);
+                    sleep_until_slot_is_free(arena);
             });
             ArenaObserver::sync_observers(thread_);
         }
@@ -112,6 +112,16 @@ class WorkWait {
                   "this wait is inside isolate(), but the work was started outside it and no "
                   "other thread can run it: start the work inside the same isolate(), or wait "
                   "outside");
+    }
+
+    void sleep_until_slot_is_free(Arena& arena) {
+        std::optional<HelperRequest> in_our_place; // this thread may hold the only permit
+        if (arena.dedicated())
+            in_our_place.emplace(arena.shared_from_this(), 1, nullptr);
+        while (arena.is_full() && !should_return()) {
+            parker_.sleep(std::nullopt);
+            poll_signals();
+        }
     }
 
     void run_tasks_inside(Arena& arena, IsolationTag isolation) {

@@ -40,7 +40,7 @@ class _Limits:
         self._requests: set[Request] = set()
         self._threadpoolctl: int | None = None
         self._total: int | None = None
-        self._shared = 0
+        self._shared = self._changes = 0
         self._os_reading: tuple[object, float, str] = (None, 0.0, "")
         self.scheduler_started = False
         self._apply()
@@ -65,6 +65,15 @@ class _Limits:
             self._apply()
 
     def _apply(self) -> None:
+        # A collection on any line can close another control, which comes back in here.
+        while True:
+            self._changes += 1
+            changes = self._changes
+            self._apply_once()
+            if changes == self._changes:
+                return
+
+    def _apply_once(self) -> None:
         requests = list(self._requests)
         self._total = min((each.threads for each in requests if each.threads), default=None)
         asked = min(filter(None, (self._total, self._threadpoolctl)), default=None)

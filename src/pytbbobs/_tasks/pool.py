@@ -61,7 +61,7 @@ class Pool:
         settings = _core.BodySettings(None, self._workers, 0, False, _NO_VARIABLES, self._fail)
         self._node = graph.add_call(settings, self._run, _core.Style.consume)
         port = self._node.input(0)
-        self._put = port.put if owns_arena else port.put_with_thread
+        self._put, self._put_with_thread = port.put, port.put_with_thread
         registry.add(self)
 
     def __del__(self) -> None:
@@ -93,17 +93,22 @@ class Pool:
                 raise RuntimeError("cannot schedule new futures after shutdown")
             self._unstarted[ticket] = task
             try:
-                self._put(ticket)
+                (self._put if self.threads else self._put_with_thread)(ticket)
             except RuntimeError:
                 del self._unstarted[ticket]
                 raise
         return future
 
     def _before_wait(self, ticket: int, timeout: float | None) -> object:
-        if not self._is_running_here():
+        if not _core.in_arena_call():
+            return None if self._owns_arena else self._prepare_to_sleep()
+        if self.arena.is_own_thread() if self._owns_arena else self._is_running_here():
+            if timeout is None:
+                self._run(ticket)
+        elif not self._is_running_here():
             return self._prepare_to_sleep()
-        if timeout is None:
-            self._run(ticket)
+        elif timeout is None:  # a task has had another arena's thread make this call
+            _core.execute(self.arena.handle, self._run, (ticket,), {})
         return None
 
     def _prepare_to_sleep(self) -> _core.HelperRequest | None:
@@ -186,9 +191,10 @@ class Pool:
         if first_time:
             self._when_idle.add(self._finish)
         if wait:
-            self._wait()
+            self.wait(None)
 
-    def _wait(self) -> None:
+    def wait(self, for_threads: float | None) -> None:
+        """For the tasks in full. The threads may also have other work that was put in the arena."""
         if self._is_running_here():
             raise RuntimeError(
                 "cannot join current thread: a task cannot wait for its own executor, so pass "
@@ -200,7 +206,7 @@ class Pool:
         finally:
             del helper
         if self._owns_arena:
-            _core.join_threads(self.arena, None)
+            _core.join_threads(self.arena, for_threads)
 
     def _finish(self) -> None:
         if self._owns_arena:
@@ -212,7 +218,9 @@ def _finish_all() -> None:
     finished: set[Pool] = set()
     while pools := {each for each in registry.living() if isinstance(each, Pool)} - finished:
         for pool in pools:
-            pool.shut_down(wait=True, cancel_futures=False)
+            pool.shut_down(wait=False, cancel_futures=False)
+            if not _core.stopped():
+                pool.wait(for_threads=0.2)
         finished |= pools
 
 
