@@ -327,3 +327,12 @@ def test_forgetting_super_init_is_a_type_error():
     for kind in (Silent, Eager):
         with pytest.raises(TypeError, match="__init__"):
             kind()
+
+
+def test_an_async_hook_is_refused_by_name(arena):
+    class Async(tbb.TaskSchedulerObserver):
+        async def on_scheduler_exit(self, is_worker):
+            pass
+
+    with pytest.raises(TypeError, match="on_scheduler_exit cannot be an `async def`"):
+        Async(arena).observe()

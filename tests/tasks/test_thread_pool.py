@@ -130,6 +130,31 @@ def test_state_from_an_initializer_stays_with_its_pool(pool):
             on_all(executor, 2, lambda: local.connection.close())
 
 
+def test_a_nested_task_gets_a_thread_of_its_own_while_one_is_free(pool):
+    def chain(length):
+        rest = executor.submit(chain, length - 1).result() if length > 1 else []
+        return [threading.get_ident(), *rest]
+
+    for _ in range(50):
+        with pool(4) as executor:
+            assert len(set(executor.submit(chain, 4).result(PATIENCE))) == 4
+
+
+def test_a_submit_during_exit_names_the_interpreter():
+    result = script("""
+        import atexit
+        atexit.register((executor := tbb.ArenaExecutor(1)).submit, int)
+    """)
+    assert "cannot schedule new futures after interpreter shutdown" in result.stderr
+
+
+def test_likely_mistakes_are_named():
+    with pytest.raises(TypeError, match="as arena="):
+        tbb.ArenaExecutor(tbb.Constraints())
+    with pytest.raises(ValueError, match="dedicated"):
+        tbb.TaskArena(dedicated="no")
+
+
 def test_context_variables_are_the_submitters_and_then_the_initializers():
     context = contextvars.Context()
     context.run(variable.set, "submitter")

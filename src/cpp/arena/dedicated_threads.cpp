@@ -182,6 +182,12 @@ bool DedicatedThreads::can_make_progress() {
     return started;
 }
 
+bool DedicatedThreads::are_all_busy() {
+    std::lock_guard lock(mutex_);
+    wake_threads();
+    return unserved_ > 0 && !standby_coming_;
+}
+
 void DedicatedThreads::end() noexcept {
     std::lock_guard lock(mutex_);
     forget_parents_threads();
@@ -381,7 +387,7 @@ bool DedicatedThreads::stand_by(Thread& self) {
     }
 }
 
-// One stay in the arena: for a worker its whole life, and for a helper one spell of tasks.
+// From one entry to its exit: a worker's whole life, or until a helper is next idle.
 void DedicatedThreads::serve(Thread& self) {
     enter({self.slot, true}, [&] {
         do

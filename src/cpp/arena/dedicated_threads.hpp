@@ -81,6 +81,8 @@ class DedicatedThreads final : public permits::User,
     bool has_reserved_slot();
     // Whether there is a thread, or one is on its way.
     bool can_make_progress();
+    // Whether a task is waiting, and no thread is on its way to it.
+    bool are_all_busy();
 
     // From now on each thread ends as soon as there is nothing for it to do.
     void end() noexcept;

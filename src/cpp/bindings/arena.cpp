@@ -114,6 +114,10 @@ void bind_arena_class(py::module_& module) {
              [](const Arena& arena) {
                  return arena.dedicated() && arena.dedicated()->include_this_thread();
              })
+        .def("own_threads_are_busy",
+             [](const Arena& arena) {
+                 return arena.dedicated() && arena.dedicated()->are_all_busy();
+             })
         .def("has_free_slot", &Arena::has_free_slot)
         .def("require_free_slot", &Arena::require_free_slot)
         .def("start_phase", &Arena::start_phase)

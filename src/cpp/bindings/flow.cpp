@@ -100,10 +100,11 @@ void bind_nodes_and_ports(py::module_& module) {
         .def("gap", [](Node& node) { return Graph::Call(node.graph), node.gap(); })
         .def("next_in_sequence",
              [](Node& node) { return Graph::Call(node.graph), next_in_sequence(node); })
-        .def("running",
+        .def("running_and_queued",
              [](Node& node) {
                  QueueLock lock(node.graph);
-                 return dynamic_cast<BodyNode&>(node).running;
+                 return std::pair(dynamic_cast<BodyNode&>(node).running,
+                                  node.counters.queued.get());
              })
         .def("count_failure", [](Node& node) { node.counters.failures.add(1); })
         .def("count_drop", &Node::count_drop)
@@ -133,7 +134,7 @@ void bind_settings(py::module_& module) {
         .value("map", CallNode::Style::map)
         .value("consume", CallNode::Style::consume)
         .value("filter", CallNode::Style::filter)
-        .value("deferred", CallNode::Style::deferred)
+        .value("asynchronous", CallNode::Style::asynchronous)
         .finalize();
     py::native_enum<JoinPolicy>(module, "JoinPolicy", "enum.Enum")
         .value("queueing", JoinPolicy::queueing)

@@ -13,7 +13,7 @@ void bind_wait(py::module_& module) {
         .def("cancel", &Work::cancel)
         .def("cancelled", &Work::cancelled)
         .def("idle", &Work::idle)
-        .def("set_reserved", &Work::set_reserved)
+        .def("set_wait_reserved", &Work::set_wait_reserved)
         .def("use_helpers_while_busy", &Work::use_helpers_while_busy)
 
         .def("is_running_here",

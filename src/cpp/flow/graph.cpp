@@ -171,8 +171,8 @@ int Graph::traverse(visitproc visit, void* arg) const {
     return store.traverse(visit, arg);
 }
 
-Graph::Deferral::Deferral(Graph& graph, ReadyQueue* served)
-    : served(served), graph_(graph), outer_(std::exchange(innermost_deferral, this)) {}
+Graph::Deferral::Deferral(Graph& graph, ReadyQueue* own_queue)
+    : own_queue(own_queue), graph_(graph), outer_(std::exchange(innermost_deferral, this)) {}
 
 Graph::Deferral::~Deferral() {
     while (!actions_.empty())

@@ -83,13 +83,13 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
 
 class Graph::Deferral {
   public:
-    explicit Deferral(Graph& graph, ReadyQueue* served = nullptr);
+    explicit Deferral(Graph& graph, ReadyQueue* own_queue = nullptr);
     ~Deferral();
     Deferral(const Deferral&) = delete;
     // Null unless the innermost one on this thread is `graph`'s.
     static Deferral* of(const Graph& graph);
 
-    ReadyQueue* const served;
+    ReadyQueue* const own_queue;
 
   private:
     friend class Graph;
@@ -109,14 +109,15 @@ class Graph::Call {
     std::optional<Deferral> deferral_;
 };
 
-inline QueueLock::QueueLock(Graph& graph, ReadyQueue* served) : graph_(graph), served_(served) {
+inline QueueLock::QueueLock(Graph& graph, ReadyQueue* own_queue)
+    : graph_(graph), own_queue_(own_queue) {
     graph.queue_mutex_.lock();
 }
 
 inline QueueLock::~QueueLock() {
     graph_.queue_mutex_.unlock();
     if (request_count_ | notifier_count_)
-        act();
+        spawn_and_notify();
 }
 
 } // namespace pytbbobs

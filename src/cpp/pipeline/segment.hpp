@@ -22,7 +22,7 @@ class SegmentInput final : public SourceNode {
     void stop();
     // Has an iterator that was not ready asked again.
     void wake();
-    // Sends on the result of a deferred body.
+    // Sends on the result of an asynchronous body.
     static void complete(BodyNode& stage, Item item);
 
     Outcome run(Item& item, BodyRunner& runner) override;

@@ -71,7 +71,7 @@ void Work::announce_if_idle() noexcept {
         on_idle();
 }
 
-void Work::set_reserved(bool reserved) {
+void Work::set_wait_reserved(bool reserved) {
     if (reserved != (reservation_changes_ % 2 == 1))
         ++reservation_changes_;
     if (!reserved && !stopped())

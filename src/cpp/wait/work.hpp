@@ -16,8 +16,8 @@ class Work {
     // The Python object that owns this. Busy work holds a reference to it.
     void set_owner(PyObject* owner) { owner_ = owner; }
 
-    // Only an attached thread makes idle work busy. The last release attaches, and may destroy
-    // the work.
+    // Count one unfinished task, or one call that may start tasks. Only an attached thread makes
+    // idle work busy. The last release attaches, and may destroy the work.
     bool hold() noexcept {
         bool was_idle = pending_.fetch_add(1) == 0;
         if (was_idle)
@@ -36,8 +36,8 @@ class Work {
         unsigned changes = reservation_changes_.load();
         return !busy() && (cancelled_ || (changes % 2 == 0 && changes == reservation_changes_));
     }
-    // Callers take turns.
-    void set_reserved(bool reserved);
+    // For reserve_wait(), which keeps waits from returning. Callers take turns.
+    void set_wait_reserved(bool reserved);
 
     void cancel() noexcept;
     bool cancelled() const { return cancelled_.load(std::memory_order_acquire) || stopped(); }
@@ -69,7 +69,7 @@ class Work {
     virtual void on_cancel() noexcept {}
     virtual void before_idle() noexcept {}
     virtual void on_idle() noexcept {}
-    // Whether the arenas are let go of between spells of work.
+    // Whether the arenas are let go of whenever the work is idle.
     virtual bool keeps_arenas() const { return true; }
 
   private:
@@ -82,7 +82,7 @@ class Work {
 
     PyObject* owner_ = nullptr;
     std::atomic<long> pending_{0};
-    std::atomic<int> owner_references_{0}; // one for each busy period that has not been wound up
+    std::atomic<int> owner_references_{0}; // become_busy() takes one, become_idle() drops it
     std::atomic<unsigned> reservation_changes_{0}; // odd while reserved
     std::atomic<bool> cancelled_{false};
     std::atomic<bool> interrupted_{false};

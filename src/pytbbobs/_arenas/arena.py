@@ -45,6 +45,7 @@ def _settings(
     checks.one_of("priority", priority, PRIORITIES)
     checks.one_of("leave_policy", leave_policy, ("automatic", "fast"))
     checks.text_or_none("name", name)
+    checks.one_of("dedicated", dedicated, (False, True))
     return Settings(
         constraints, concurrency, reserved_slots, priority, leave_policy, name, dedicated
     )
@@ -81,7 +82,7 @@ class TaskArena(HasState):
         dedicated: bool = False,
     ) -> None:
         settings = _settings(
-            n_or_constraints, reserved_slots, priority, leave_policy, name, bool(dedicated)
+            n_or_constraints, reserved_slots, priority, leave_policy, name, dedicated
         )
         self._pytbbobs = ArenaHandle(settings)
 

@@ -130,6 +130,7 @@ class TaskSchedulerObserver(_Observing):
 
 def _find_overrides(observer: Any, observed: ArenaState) -> None:
     def is_overridden(hook: str) -> bool:
+        checks.function(hook, getattr(observer, hook))
         function = getattr(getattr(observer, hook), "__func__", None)
         return function is not getattr(TaskSchedulerObserver, hook)
 

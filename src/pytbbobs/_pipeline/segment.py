@@ -109,7 +109,7 @@ class Segment:
             core.keep(function)
         elif stage.is_async:
             hand_over = self._deferred(node, stage, concurrency)
-            state.build(core.add_call, settings, hand_over, _core.Style.deferred)
+            state.build(core.add_call, settings, hand_over, _core.Style.asynchronous)
         else:
             body = (
                 _starting_iterable(function, concurrency > 1)

@@ -60,6 +60,8 @@ class ArenaExecutor(HasState, ThreadPoolExecutor):
         arena: TaskArena | Constraints | None = None,
     ) -> None:
         where = private.checked_where(arena)
+        if isinstance(max_workers, TaskArena | Constraints):
+            raise TypeError(f"max_workers must be a number: pass {max_workers!r} as arena=")
         if max_workers is None:
             max_workers = private.slots_of(where) if where else default_max_workers()
         if max_workers <= 0:
@@ -94,8 +96,8 @@ class ArenaExecutor(HasState, ThreadPoolExecutor):
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
         """Schedules `fn(*args, **kwargs)` in a copy of the caller's context variables.
 
-        Tasks start in this order. From inside one, an untimed `result()` of a task that has not
-        started runs it on the spot.
+        Tasks start in this order. From inside one, an untimed `result()` of a task for which no
+        thread is free runs it on the spot.
         """
         return self._pytbbobs.submit(fn, args, kwargs)
 

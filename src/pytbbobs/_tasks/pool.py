@@ -6,7 +6,7 @@ import itertools
 import logging
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import CancelledError, Future
 from concurrent.futures.thread import BrokenThreadPool
 from typing import Any, TypeVar
 
@@ -43,7 +43,7 @@ class Pool:
         self.arena, self._owns_arena, self._initialize = arena, owns_arena, initialize
         self._workers = min(max_workers, arena.concurrency)
         self.threads: set[threading.Thread] = set()
-        self.is_shut_down = False
+        self.is_shut_down = self.is_exiting = False
         self.broken: str | None = None
         self._creators_variables = contextvars.copy_context()
         self._this_thread = threading.local()
@@ -90,7 +90,8 @@ class Pool:
             if self.broken:
                 raise BrokenThreadPool(self.broken)
             if self.is_shut_down:
-                raise RuntimeError("cannot schedule new futures after shutdown")
+                whose = "interpreter " if self.is_exiting else ""
+                raise RuntimeError(f"cannot schedule new futures after {whose}shutdown")
             self._unstarted[ticket] = task
             try:
                 (self._put if self.threads else self._put_with_thread)(ticket)
@@ -102,14 +103,27 @@ class Pool:
     def _before_wait(self, ticket: int, timeout: float | None) -> object:
         if not _core.in_arena_call():
             return None if self._owns_arena else self._prepare_to_sleep()
-        if self.arena.is_own_thread() if self._owns_arena else self._is_running_here():
-            if timeout is None:
-                self._run(ticket)
-        elif not self._is_running_here():
+        is_own_thread = self.arena.is_own_thread() if self._owns_arena else self._is_running_here()
+        if not is_own_thread and not self._is_running_here():
             return self._prepare_to_sleep()
-        elif timeout is None:  # a task has had another arena's thread make this call
-            _core.execute(self.arena.handle, self._run, (ticket,), {})
+        if timeout is None and not self._starts_elsewhere(ticket):
+            if is_own_thread:
+                self._run(ticket)
+            else:  # a task has had another arena's thread make this call
+                _core.execute(self.arena.handle, self._run, (ticket,), {})
         return None
+
+    def _starts_elsewhere(self, ticket: int) -> bool:
+        """Waits for a free thread to start the task, which keeps it from the caller's state."""
+        if not self._owns_arena or sum(self._node.running_and_queued()) > self._workers:
+            return False
+        while (task := self._unstarted.get(ticket)) and not task[0].cancelled():
+            # Nested work, a GlobalControl or the OS can still take the free thread away.
+            if self.arena.own_threads_are_busy():
+                return False
+            with contextlib.suppress(TimeoutError, CancelledError):
+                Future.exception(task[0], 0.01)
+        return True
 
     def _prepare_to_sleep(self) -> _core.HelperRequest | None:
         if _core.total_is_limited() and _core.in_task():
@@ -184,7 +198,11 @@ class Pool:
             first_time, self.is_shut_down = not self.is_shut_down, True
         if cancel_futures:
             # ThreadPoolExecutor's submit waits for a new thread, which has then taken its task.
-            free = max(self._workers - self._node.running(), 0) if self._owns_arena else 0
+            free = (
+                max(self._workers - self._node.running_and_queued()[0], 0)
+                if self._owns_arena
+                else 0
+            )
             for future in self._take_unstarted(free):
                 future.cancel()
                 future.set_running_or_notify_cancel()
@@ -218,6 +236,7 @@ def _finish_all() -> None:
     finished: set[Pool] = set()
     while pools := {each for each in registry.living() if isinstance(each, Pool)} - finished:
         for pool in pools:
+            pool.is_exiting = not pool.is_shut_down
             pool.shut_down(wait=False, cancel_futures=False)
             if not _core.stopped():
                 pool.wait(for_threads=0.2)

@@ -70,7 +70,7 @@ class InputNode(BufferingNode[Any, Out]):
         state.reservable = True
         state.concurrency = serial
         source = state.build(state.graph.core.add_input, state.settings(serial, SOURCE_PRIORITY))
-        state.extension = _Activation(source, iterable)
+        state.kind_state = _Activation(source, iterable)
         set_ports(self, inputs=())
 
     def activate(self) -> None:
@@ -79,7 +79,7 @@ class InputNode(BufferingNode[Any, Out]):
         graph = self._pytbbobs.graph
         if graph.core.cancelled():
             graph.put_result(_core.CANCELLED)
-        elif not (activation := self._pytbbobs.extension).active:
+        elif not (activation := self._pytbbobs.kind_state).active:
             graph.warn_if_misplaced()
             activation.start()
 
@@ -251,7 +251,7 @@ class AsyncNode(Node[In, Any]):
         state, settings = _init_body_node(
             self, graph, "async", concurrency, body, policy, priority, name
         )
-        current = state.extension = _CurrentGateway(self)
+        current = state.kind_state = _CurrentGateway(self)
         state.build(
             state.graph.core.add_call,
             settings,
@@ -262,7 +262,7 @@ class AsyncNode(Node[In, Any]):
 
     def gateway(self) -> Gateway:
         """The gateway that bodies get until the next reset."""
-        gateway: Gateway = self._pytbbobs.extension.gateway
+        gateway: Gateway = self._pytbbobs.kind_state.gateway
         return gateway
 
 

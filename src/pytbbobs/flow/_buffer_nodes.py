@@ -107,7 +107,7 @@ class SequencerNode(BufferingNode[T, T]):
             return port.put_keyed(message, number, b"")
 
         set_ports(self, inputs=[keyed_port(self, put)])
-        state.extension = _GapWarner(state)
+        state.kind_state = _GapWarner(state)
 
 
 class OverwriteNode(BufferingNode[T, T]):

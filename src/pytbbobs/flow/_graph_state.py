@@ -112,7 +112,7 @@ class GraphState:
                 )
 
     def update_reservations(self) -> None:
-        self.core.set_reserved(self._reservations + self.async_reservations > 0)
+        self.core.set_wait_reserved(self._reservations + self.async_reservations > 0)
 
     def count_awaiters(self, change: int) -> None:
         with self.lock:

@@ -50,7 +50,7 @@ class NodeState:
     drop_remedy = (
         "put a QueueNode before the successor that refused it, or give that the queueing policy"
     )
-    extension: Any = None  # what else the kind of node keeps; it has a reset()
+    kind_state: Any = None  # what else the kind of node keeps; it has a reset()
 
     def __init__(self, public: Any, graph: GraphState, kind: str, name: str) -> None:
         self.public, self.graph, self.kind = public, graph, kind
@@ -104,8 +104,8 @@ class NodeState:
                 for target in source.targets:
                     target.sources.clear()
                 source.targets.clear()
-        if self.extension:
-            self.extension.reset()
+        if self.kind_state:
+            self.kind_state.reset()
 
     def _all_outputs(self) -> list[OutputState]:
         return [*self.outputs, *([self.errors] if self.errors else [])]

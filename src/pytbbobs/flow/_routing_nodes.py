@@ -124,7 +124,7 @@ class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
             set_ports(self, inputs=_numbered_inputs(self, n))
             return
         state.drop_remedy = "a port holds one message for each key, or else a successor refused"
-        tags = state.extension = _KeyTags(state.cores[0], n)
+        tags = state.kind_state = _KeyTags(state.cores[0], n)
         puts = (tags.put_for(index, function) for index, function in enumerate(keys))
         set_ports(
             self, inputs=[keyed_port(self, put, str(index)) for index, put in enumerate(puts)]

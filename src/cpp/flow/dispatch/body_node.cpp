@@ -42,13 +42,13 @@ BodyNode::Outcome BodyNode::deliver(Item& item) {
     }
 }
 
-ReadyQueue* QueueingNode::served_queue() const {
+ReadyQueue* QueueingNode::own_queue() const {
     Graph::Deferral* deferral = Graph::Deferral::of(graph);
-    return deferral ? deferral->served : nullptr;
+    return deferral ? deferral->own_queue : nullptr;
 }
 
 bool QueueingNode::offer(const Message& message) {
-    QueueLock lock(graph, served_queue());
+    QueueLock lock(graph, own_queue());
     if (rejects && running + queue_.size() >= limit)
         return false;
     push(Item(message), lock);

@@ -52,12 +52,13 @@ class BodyNode : public Node {
     const bool needs_python;
     PyObject* const variables;
     Output output;
-    // In a pipeline: where skipped items and failures go, past later stages.
+    // In a pipeline (see pipeline/segment.hpp): where skipped items and failures go, past later
+    // stages.
     ItemReceiver* segment_output = nullptr;
 
     // Under the queue lock.
     std::size_t running = 0;
-    bool listed = false;
+    bool in_ready_queue = false;
 
   private:
     PyObject* const on_failure_;
@@ -84,7 +85,7 @@ class QueueingNode : public BodyNode, public Input, public ItemReceiver {
     void discard(std::vector<Item>& discarded) final;
 
   protected:
-    ReadyQueue* served_queue() const;
+    ReadyQueue* own_queue() const;
 
   private:
     RingBuffer queue_;
@@ -135,9 +136,9 @@ inline void QueueLock::request_runner(ReadyQueue& ready_queue) {
 }
 
 inline void QueueLock::update(BodyNode& node) {
-    if (node.listed || !node.can_run())
+    if (node.in_ready_queue || !node.can_run())
         return;
-    node.listed = true;
+    node.in_ready_queue = true;
     auto& ready = node.ready_queue.ready;
     // The latest of equals runs first, so a message moves on while it is still in the cache.
     // Sources have the lowest priority, and take turns.
@@ -148,7 +149,7 @@ inline void QueueLock::update(BodyNode& node) {
         ready.push_back(&node);
     else
         ready.insert(place, &node);
-    if (&node.ready_queue != served_)
+    if (&node.ready_queue != own_queue_)
         request_runner(node.ready_queue);
 }
 

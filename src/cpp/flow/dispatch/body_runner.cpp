@@ -18,9 +18,9 @@ constexpr int deepest_nesting = 8;
 
 } // namespace
 
-[[gnu::noinline]] void QueueLock::act() {
+[[gnu::noinline]] void QueueLock::spawn_and_notify() {
     for (unsigned index = 0; index < request_count_; ++index)
-        BodyRunner::offer(graph_, *requested_[index]);
+        BodyRunner::spawn_for(graph_, *requested_[index]);
     for (unsigned index = 0; index < notifier_count_; ++index)
         notifiers_[index]->notify();
 }
@@ -31,7 +31,7 @@ auto BodyRunner::task(Graph& graph, ReadyQueue& ready_queue) {
     };
 }
 
-void BodyRunner::offer(Graph& graph, ReadyQueue& ready_queue) {
+void BodyRunner::spawn_for(Graph& graph, ReadyQueue& ready_queue) {
     spawn(graph, *ready_queue.arena, task(graph, ready_queue));
 }
 
@@ -132,7 +132,7 @@ inline BodyNode* BodyRunner::take(Item& item, QueueLock& lock) {
             taken = &node;
         }
         if (!node.can_run()) {
-            node.listed = false;
+            node.in_ready_queue = false;
             ready.pop_back();
         }
     }
@@ -160,9 +160,9 @@ inline void BodyRunner::account(BodyNode& node, Ticks end, bool counted) {
         queue_.brief_balance = std::min(queue_.brief_balance + spent, history());
     } else {
         queue_.brief_balance = std::max(queue_.brief_balance - spent, -history());
-        interleavings_ = 0;
+        alternations_ = 0;
     }
-    interleavings_ += std::exchange(queue_.last_finisher, this) != this;
+    alternations_ += std::exchange(queue_.last_finisher, this) != this;
     queue_.last_finish = body_start_ = end;
     mostly_brief_ = queue_.brief_balance > 0;
 }
@@ -171,7 +171,7 @@ inline bool BodyRunner::should_yield(Ticks now) {
     if (now > slice_ends_)
         return queue_.slice_expired = true;
     // Threads that take turns at brief bodies only fight over the queues.
-    bool contended = interleavings_ > 32 && queue_.runners > 1 && queue_.brief_balance == history();
+    bool contended = alternations_ > 32 && queue_.runners > 1 && queue_.brief_balance == history();
     return contended || (parker_ && parker_->woken());
 }
 

@@ -9,7 +9,7 @@ namespace pytbbobs {
 class BodyRunner {
   public:
     // Gives oneTBB the queue's pending task.
-    static void offer(Graph& graph, ReadyQueue& ready_queue);
+    static void spawn_for(Graph& graph, ReadyQueue& ready_queue);
 
     // For bodies. False once the library has stopped.
     bool attach() { return python_ ? static_cast<bool>(*python_) : attach_now(); }
@@ -50,7 +50,7 @@ class BodyRunner {
     std::vector<Item> discarded_;
     Ticks slice_ends_ = 0;
     Ticks body_start_ = 0;
-    int interleavings_ = 0;
+    int alternations_ = 0; // how often another runner finished a brief body between two of ours
     bool mostly_brief_ = false;
 };
 

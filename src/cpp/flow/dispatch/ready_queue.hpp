@@ -40,8 +40,8 @@ struct ReadyQueue {
 // Holds a graph's queue lock. What must not be done under it is noted, and done on release.
 class QueueLock {
   public:
-    // `served` is a queue from which this thread is about to take work anyway.
-    explicit QueueLock(Graph& graph, ReadyQueue* served = nullptr);
+    // `own_queue` is a queue from which this thread is about to take work anyway.
+    explicit QueueLock(Graph& graph, ReadyQueue* own_queue = nullptr);
     ~QueueLock();
     QueueLock(const QueueLock&) = delete;
 
@@ -54,10 +54,10 @@ class QueueLock {
     }
 
   private:
-    void act();
+    void spawn_and_notify();
 
     Graph& graph_;
-    ReadyQueue* const served_;
+    ReadyQueue* const own_queue_;
     // One step touches at most a node, its successor, and a pipeline's two neighbouring inputs.
     std::array<ReadyQueue*, 4> requested_;
     std::array<Notifier*, 4> notifiers_;

@@ -5,9 +5,9 @@
 namespace pytbbobs {
 
 inline Ref CallNode::call_body(const Item& item) const {
-    if (style_ == Style::signal)
+    if (style_ == Style::no_argument)
         return call(body_);
-    if (style_ != Style::deferred)
+    if (style_ != Style::asynchronous)
         return call(body_, item.object());
     Ref position = Ref::steal(PyLong_FromUnsignedLongLong(item.position));
     return position ? call(body_, item.object(), position.get()) : Ref();
@@ -47,7 +47,7 @@ inline bool CallNode::make_object(Item& item) {
     std::uint64_t position = item.position;
     if (!result || keep < 0)
         fail(item);
-    else if (style_ == Style::map || style_ == Style::signal)
+    else if (style_ == Style::map || style_ == Style::no_argument)
         item = Item(std::move(result));
     else if (style_ != Style::filter)
         item.clear();
@@ -58,7 +58,7 @@ inline bool CallNode::make_object(Item& item) {
 }
 
 bool ContinueNode::offer(const Message&) {
-    QueueLock lock(graph, served_queue());
+    QueueLock lock(graph, own_queue());
     if (++signals_ >= edge_count() + extra_signals_) {
         signals_ = 0;
         push(Item(std::int64_t{0}), lock);
@@ -81,7 +81,7 @@ void InputNode::read_next() {
     held_ = {};
     counters.queued.set(0);
     Graph::Deferral* deferral = Graph::Deferral::of(graph);
-    QueueLock lock(graph, deferral ? deferral->served : nullptr);
+    QueueLock lock(graph, deferral ? deferral->own_queue : nullptr);
     resume(lock);
 }
 

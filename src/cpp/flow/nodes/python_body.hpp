@@ -8,11 +8,11 @@ namespace pytbbobs {
 class CallNode : public QueueingNode {
   public:
     enum class Style {
-        map,      // sends on what the body returns
-        consume,  // the body does its own sending
-        filter,   // sends on the message, or skips it
-        deferred, // the body also gets the position, and the result comes later
-        signal,   // the body takes no argument
+        map,          // sends on what the body returns
+        consume,      // the body does its own sending
+        filter,       // in a pipeline: sends on the message, or skips it
+        asynchronous, // the body also gets the position, and the result comes later
+        no_argument,  // for continue nodes
     };
 
     CallNode(Graph& graph, const BodySettings& settings, Ref body, Style style)
@@ -30,8 +30,8 @@ class CallNode : public QueueingNode {
 class ContinueNode final : public CallNode {
   public:
     ContinueNode(Graph& graph, const BodySettings& settings, Ref body, int extra_signals)
-        : CallNode(graph, settings, std::move(body), Style::signal), extra_signals_(extra_signals) {
-    }
+        : CallNode(graph, settings, std::move(body), Style::no_argument),
+          extra_signals_(extra_signals) {}
 
     bool offer(const Message&) override;
     ItemReceiver* item_receiver() override { return nullptr; }
