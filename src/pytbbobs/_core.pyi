@@ -15,7 +15,11 @@ SEQUENCE_WINDOW: Final[int]
 
 # python
 def start(
-    main_thread: int, native_thread_setup: Callable[[], None], empty_function: Callable[[], None], /
+    main_thread: int,
+    threads: dict[int, Any],
+    native_thread_setup: Callable[[], None],
+    empty_function: Callable[[], None],
+    /,
 ) -> None: ...
 def stop_for_exit() -> None: ...
 def stopped() -> bool: ...

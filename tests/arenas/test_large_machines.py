@@ -26,11 +26,12 @@ EVERYTHING = """
             assert executor.submit(abs, -1).result() == 1
 
     for arena in (tbb.TaskArena(), tbb.TaskArena(dedicated=True), tbb.TaskArena.attach()):
-        with tbb.GlobalControl(count + 1), tbb.trace() as trace, arena.parallel_phase():
-            assert arena.max_concurrency() == count
+        with tbb.GlobalControl(count + 1), tbb.trace() as trace:
+            assert arena.execute(tbb.this_task_arena.max_concurrency) == count
         with warnings.catch_warnings(action="ignore"), tbb.GlobalControl(8):
             seen = []
-            arena.execute(tbb.parallel_for, range(9), seen.extend)
+            with arena.parallel_phase():
+                arena.execute(tbb.parallel_for, range(9), seen.extend)
             assert sorted(seen) == list(range(9))
             with flow.Graph(arena) as g:
                 flow.FunctionNode(g, flow.unlimited, abs).try_put(1)

@@ -92,4 +92,4 @@ def test_a_breakpoint_stops_in_every_kind_of_body(tmp_path):
                 break
         watchdog.cancel()
     assert stops == ["on_first_entry", "in_group", "in_graph", "in_pipeline", "in_executor"], errors
-    assert "settrace" not in errors
+    assert name == "disconnect" and "settrace" not in errors

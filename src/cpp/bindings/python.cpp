@@ -13,9 +13,10 @@ void bind_python(py::module_& module) {
         }
     });
 
-    module.def("start", [](unsigned long main_thread, Ref native_thread_setup, Ref empty_function) {
+    module.def("start", [](unsigned long main_thread, Ref threads, Ref native_thread_setup,
+                           Ref empty_function) {
         init_lifecycle(main_thread);
-        set_native_thread_setup(std::move(native_thread_setup));
+        set_native_thread_setup(std::move(native_thread_setup), std::move(threads));
         set_empty_function(std::move(empty_function));
     });
     module.def("stop_for_exit", stop_for_exit);

@@ -16,6 +16,7 @@ namespace {
 alignas(64) std::atomic<int> threads_inside{0};
 alignas(64) std::atomic<Ticks> handover_by{0};
 PyObject* native_thread_setup = nullptr;
+PyObject* threads_by_ident = nullptr;
 
 struct ThreadFlags {
     int depth;
@@ -31,6 +32,14 @@ thread_local ThreadFlags thread_flags;
 void keep_thread_state() {
     PyGILState_Ensure();
     __cxa_thread_atexit_impl([](void*) { release_thread_state(); }, nullptr, &native_thread_setup);
+}
+
+// `threading` may still list an ended native thread that had this ident, and drop that entry later.
+// This runs no Python code, in which a debugger would already take the old object for this thread.
+void forget_earlier_thread() {
+    Ref ident = Ref::steal(PyLong_FromUnsignedLong(PyThread_get_thread_ident()));
+    if (!ident || stop_unwinding([&] { return PyDict_DelItem(threads_by_ident, ident.get()); }) < 0)
+        PyErr_Clear();
 }
 
 void spin_for_handover() {
@@ -88,6 +97,7 @@ Attached::Attached() noexcept {
     if (is_new && !flags.ended) {
         flags.native = true;
         keep_thread_state();
+        forget_earlier_thread();
     }
     if (outermost && flags.native && !flags.ended && !call(native_thread_setup))
         write_unraisable(take_exception(), native_thread_setup);
@@ -135,6 +145,9 @@ void expect_gil_handover([[maybe_unused]] Ticks now) noexcept {
 #endif
 }
 
-void set_native_thread_setup(Ref prepare) { native_thread_setup = prepare.release(); }
+void set_native_thread_setup(Ref prepare, Ref threads) {
+    native_thread_setup = prepare.release();
+    threads_by_ident = threads.release();
+}
 
 } // namespace pytbbobs

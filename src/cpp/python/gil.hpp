@@ -47,7 +47,8 @@ void expect_gil_handover(Ticks now) noexcept;
 void release_thread_state() noexcept;
 
 // `prepare` is called, attached, each time a native thread comes in from outside Python.
-void set_native_thread_setup(Ref prepare);
+// `threads` is the dict in which `threading` lists them.
+void set_native_thread_setup(Ref prepare, Ref threads);
 
 // While set, told of each wait for the GIL.
 extern std::atomic<void (*)(Ticks start, Ticks end)> gil_wait_listener;

@@ -34,5 +34,6 @@ def _shut_down() -> None:
         _core.stop_for_exit()
 
 
-_core.start(threading.main_thread().ident or 0, _follow_tracing_hooks, lambda: None)
+_threads = threading._active  # type: ignore[attr-defined]
+_core.start(threading.main_thread().ident or 0, _threads, _follow_tracing_hooks, lambda: None)
 atexit.register(_shut_down)

@@ -9,6 +9,7 @@ from pytbbobs import _core
 from pytbbobs._runtime import formatting
 
 _LONGEST_OS_NAME = 15
+_listed: dict[int, threading.Thread] = threading._active  # type: ignore[attr-defined]
 
 
 class ArenaThread(threading._DummyThread):
@@ -19,13 +20,18 @@ class ArenaThread(threading._DummyThread):
     @classmethod
     def adopt_current(cls, name: str) -> "ArenaThread":
         """Keeps any object that `threading` has made for it, since a debugger may hold that."""
-        thread: Any = threading._active.get(threading.get_ident())  # type: ignore[attr-defined]
+        thread: Any = _listed.get(threading.get_ident())
         if type(thread) is not cls.__base__:
-            thread = cls()
+            new = cls()
+            thread = _listed[threading.get_ident()] = new._listed_meanwhile or new
         thread._name, thread._ended = name, _core.Latch()
-        thread._set_native_id()  # the object may be that of an ended thread with the same ident
         thread.__class__ = cls
         return cast(ArenaThread, thread)
+
+    def _set_native_id(self) -> None:
+        """The last step before `__init__` lists this. A debugger may list another during any."""
+        super()._set_native_id()  # type: ignore[misc]
+        self._listed_meanwhile = _listed.get(threading.get_ident())
 
     @property
     def daemon(self) -> bool:  # type: ignore[override]
@@ -43,7 +49,7 @@ class ArenaThread(threading._DummyThread):
 
     def on_end(self) -> None:
         with threading._active_limbo_lock:  # type: ignore[attr-defined]
-            threading._active.pop(self.ident, None)  # type: ignore[attr-defined]
+            _listed.pop(threading.get_ident(), None)
         self._ended.set()
 
 
