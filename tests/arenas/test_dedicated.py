@@ -27,6 +27,7 @@ from support import (
     script,
     two_cpus,
     unprivileged,
+    without_asan,
 )
 
 import pytbbobs as tbb
@@ -360,6 +361,7 @@ def test_an_executors_arena_works_after_shutdown_and_keeps_no_threads_or_stacks(
     assert threading.enumerate() == [threading.main_thread()]
 
 
+@without_asan("can leave its allocator locked in a forked child")
 @pytest.mark.parametrize(
     "before", ["", "executor.shutdown(wait=False); executor = tbb.ArenaExecutor(3)"]
 )
