@@ -180,11 +180,11 @@ def test_pin_and_restore_leaves_nothing_pinned():
 def test_pinning_observer():
     arena = tbb.TaskArena(2)
 
-    def seat():
+    def place():
         return tbb.this_task_arena.current_thread_index(), mask()
 
     with tbb.PinningObserver(arena):
-        assert sorted(on_every_thread(arena, seat)) == [(0, {CPUS[0]}), (1, {CPUS[1]})]
+        assert sorted(on_every_thread(arena, place)) == [(0, {CPUS[0]}), (1, {CPUS[1]})]
     with tbb.PinningObserver(arena, [CPUS[1]], per_slot=False):
         assert on_every_thread(arena, mask) == [{CPUS[1]}] * 2
     assert on_every_thread(arena, mask) == [set(CPUS)] * 2
