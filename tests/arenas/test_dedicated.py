@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import gc
+import itertools
 import logging
 import os
 import signal
@@ -131,6 +132,17 @@ def test_threads_start_as_needed_and_end_with_the_arena():
     assert threading.enumerate() == [threading.main_thread()]
     assert not any(thread.is_alive() for thread in started)
     tbb.finalize()
+
+
+def test_an_endless_run_of_c_bodies_lets_python_threads_and_other_tasks_in():
+    g = flow.Graph(arena := dedicated(1))
+    source = flow.InputNode(g, itertools.count())
+    source >> flow.FunctionNode(g, 1, abs, name="body")
+    source.activate()
+    while g.stats()["body"].calls < 500_000:
+        os.sched_yield()
+    assert arena.execute(g.cancel) is None
+    g.wait_for_all()
 
 
 def test_idle_threads_are_woken_singly():

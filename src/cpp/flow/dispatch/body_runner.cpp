@@ -167,8 +167,23 @@ inline void BodyRunner::account(BodyNode& node, Ticks end, bool counted) {
     mostly_brief_ = queue_.brief_balance > 0;
 }
 
+// Going back to oneTBB would only pass the work from one dedicated thread to another.
+[[gnu::noinline]] bool BodyRunner::can_renew_slice() const {
+    DedicatedThreads* threads = queue_.arena->dedicated();
+    return threads && !threads->are_wanted_elsewhere();
+}
+
+// Python's other threads still get their turn, which a body written in C never gives them.
+[[gnu::noinline]] void BodyRunner::renew_slice() {
+    if (python_)
+        run_deferred_frees();
+    detach();
+    body_start_ = ticks();
+    slice_ends_ = body_start_ + time_slice();
+}
+
 inline bool BodyRunner::should_yield(Ticks now) {
-    if (now > slice_ends_)
+    if (now > slice_ends_ && !can_renew_slice())
         return queue_.slice_expired = true;
     // Threads that take turns at brief bodies only fight over the queues.
     bool contended = alternations_ > 32 && queue_.runners > 1 && queue_.brief_balance == history();
@@ -271,6 +286,8 @@ inline BodyNode* BodyRunner::run_one(BodyNode& node, Item& item) {
             finished->reoffer_refused();
         if (graph_.store.has_released())
             free_garbage();
+        if (node && body_start_ > slice_ends_ && can_renew_slice())
+            renew_slice();
         if (mostly_brief_ && python_)
             expect_gil_handover(body_start_);
     }

@@ -38,6 +38,8 @@ class BodyRunner {
     BodyNode* take(Item& item, QueueLock& lock);
     void leave(QueueLock& lock);
     void account(BodyNode& node, Ticks end, bool counted);
+    bool can_renew_slice() const;
+    void renew_slice();
     bool should_yield(Ticks now);
     void free_garbage();
 
