@@ -38,6 +38,7 @@ CELLS = {
 
 @own_process
 def test_print_and_display_land_in_the_feeding_cell():
+    os.environ["PYTHONTZPATH"] = ""  # some conda builds' own default gives a warning
     from jupyter_client import KernelManager
 
     def record(message):
