@@ -30,8 +30,11 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
     // Applies to this thread's current slot what has been enabled or disabled since it entered.
     // Called before each body, so that none runs on a thread that has not had its entry.
     static void sync_observers(ThreadContext& thread) noexcept {
-        if (thread.slot && thread.slot->epoch != epoch_.load(std::memory_order_acquire))
+        if (is_out_of_date(thread))
             update(*thread.slot);
+    }
+    static bool is_out_of_date(const ThreadContext& thread) noexcept {
+        return thread.slot && thread.slot->epoch != epoch_.load(std::memory_order_acquire);
     }
     static void subscriptions_changed() noexcept { ++epoch_; }
     // Gives this thread its exits from `subscription` without leaving the arena.
@@ -41,6 +44,7 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
     // observers that are being closed, and its mask back from those that have been turned off.
     static void answer_closing_observers(ThreadContext& thread) noexcept;
 
+    bool was_ever_observed() const { return last_serial_.load(std::memory_order_relaxed) > 0; }
     int threads_inside() const { return inside_.load(); }
 
     const std::uint32_t id;

@@ -2,6 +2,7 @@
 #include "flow/nodes/buffers.hpp"
 #include "flow/nodes/forwarding.hpp"
 #include "flow/nodes/joins.hpp"
+#include "flow/nodes/keyed.hpp"
 #include "flow/nodes/native_body.hpp"
 #include "flow/nodes/python_body.hpp"
 
@@ -31,12 +32,11 @@ template <class Send> int put_with(Graph& graph, Send send) {
             status = cancelled_bit;
     }
     raise_pending_interrupt();
-    return status | (graph.has_new_drop() || graph.is_misplaced() ? warning_bit : 0);
+    return status | (!graph.first_drops.empty() || graph.is_misplaced() ? warning_bit : 0);
 }
 
-bool push_to(Graph& graph, ItemReceiver& item_receiver, Ref& object) {
-    QueueLock lock(graph);
-    item_receiver.push(Item(std::move(object)), lock);
+bool push_to(ItemReceiver& item_receiver, Ref& object) {
+    item_receiver.push(Item(std::move(object)), nullptr);
     return true;
 }
 
@@ -44,7 +44,7 @@ int put(Input& input, Ref object) {
     Graph& graph = input.node.graph;
     return put_with(graph, [&] {
         ItemReceiver* item_receiver = input.item_receiver();
-        return item_receiver ? push_to(graph, *item_receiver, object)
+        return item_receiver ? push_to(*item_receiver, object)
                              : input.offer(graph.store.share(Item(object)));
     });
 }
@@ -56,21 +56,43 @@ int put_with_thread(Input& input, Ref object) {
     return put(input, std::move(object));
 }
 
-int put_keyed(Input& input, Ref object, std::uint64_t number, std::string rank) {
-    Graph& graph = input.node.graph;
-    return put_with(graph, [&] {
-        Message message = graph.store.share(Item(object));
-        message->number = number;
-        message->rank = std::move(rank);
-        return input.offer(message);
+// The key function runs outside any Deferral, and may wait for the graph.
+int put_by_key(KeyedPort& port, Ref object) {
+    require_running();
+    if (port.graph.cancelled())
+        return cancelled_bit;
+    Ref key = checked(port.key_of(object).release());
+    return put_with(port.graph, [&] {
+        bool accepted = port.put(object, key, nullptr);
+        if (!accepted && PyErr_Occurred())
+            throw PythonError{take_exception()};
+        return accepted;
     });
+}
+
+std::vector<std::uint32_t> take_first_drops(Graph& graph) {
+    std::vector<std::uint32_t> ids;
+    for (Node* node : graph.first_drops.take())
+        ids.push_back(node->id);
+    return ids;
+}
+
+std::vector<std::pair<std::uint32_t, std::uint64_t>> find_gaps(Graph& graph) {
+    std::vector<std::pair<std::uint32_t, std::uint64_t>> found;
+    if (graph.gaps.empty())
+        return found;
+    Graph::Call call(graph);
+    for (Node* node : graph.gaps.take())
+        if (auto number = node->gap())
+            found.emplace_back(node->id, *number);
+    return found;
 }
 
 int send(Output& output, Ref object) {
     Graph& graph = output.node.graph;
     return put_with(graph, [&] {
         ItemReceiver* item_receiver = output.item_receiver();
-        return item_receiver ? push_to(graph, *item_receiver, object)
+        return item_receiver ? push_to(*item_receiver, object)
                              : output.connected() && output.send(graph.store.share(Item(object)));
     });
 }
@@ -84,8 +106,7 @@ Ref get(Node& node, Ref empty) {
 void bind_nodes_and_ports(py::module_& module) {
     GraphOwned<Input>(module, "Input")
         .def("put", put)
-        .def("put_with_thread", put_with_thread)
-        .def("put_keyed", put_keyed);
+        .def("put_with_thread", put_with_thread);
     GraphOwned<Output>(module, "Output").def("send", send).def("connected", &Output::connected);
     GraphOwned<Node>(module, "Node")
         .def_readonly("id", &Node::id)
@@ -97,23 +118,20 @@ void bind_nodes_and_ports(py::module_& module) {
         .def("add_output", add_output, borrowed)
         .def("get", get)
         .def("clear", clear_value)
-        .def("gap", [](Node& node) { return Graph::Call(node.graph), node.gap(); })
-        .def("next_in_sequence",
-             [](Node& node) { return Graph::Call(node.graph), next_in_sequence(node); })
         .def("running_and_queued",
              [](Node& node) {
-                 QueueLock lock(node.graph);
-                 return std::pair(dynamic_cast<BodyNode&>(node).running,
-                                  node.counters.queued.get());
+                 auto& body = dynamic_cast<BodyNode&>(node);
+                 std::lock_guard lock(body.mutex);
+                 return std::pair(body.running, node.counters.queued.get());
              })
         .def("count_failure", [](Node& node) { node.counters.failures.add(1); })
-        .def("count_drop", &Node::count_drop)
         .def("counters", [](const Node& node) {
             const Counters& counted = node.counters;
             return std::tuple(counted.calls.get(), counted.failures.get(), counted.dropped.get(),
                               counted.queued.get(), counted.max_queued.get(),
                               static_cast<double>(counted.busy_ticks.get()) * seconds_per_tick());
         });
+    GraphOwned<KeyedPort, Node>(module, "KeyedPort").def("put", put_by_key);
     GraphOwned<SourceNode, Node>(module, "Source")
         .def("start", [](SourceNode& node, Ref iterator) { node.start(iterator, std::nullopt); })
         .def("start_counting", [](SourceNode& node, std::int64_t first, std::int64_t step,
@@ -136,16 +154,10 @@ void bind_settings(py::module_& module) {
         .value("filter", CallNode::Style::filter)
         .value("asynchronous", CallNode::Style::asynchronous)
         .finalize();
-    py::native_enum<JoinPolicy>(module, "JoinPolicy", "enum.Enum")
-        .value("queueing", JoinPolicy::queueing)
-        .value("reserving", JoinPolicy::reserving)
-        .value("key_matching", JoinPolicy::key_matching)
-        .finalize();
     module.attr("ACCEPTED") = accepted_bit;
     module.attr("CANCELLED") = cancelled_bit;
     module.attr("WARNING_DUE") = warning_bit;
     module.attr("MAX_JOIN_PORTS") = max_join_ports;
-    module.attr("SEQUENCE_WINDOW") = sequence_window;
 }
 
 template <class Kind, class Returned, class... Arguments>
@@ -172,7 +184,7 @@ void bind_graph(py::module_& module) {
                         graph.cast<Graph&>().set_owner(graph.ptr());
                         return graph;
                     })
-        .def_readwrite("isolates_bodies", &Graph::isolates_bodies)
+        .def_readwrite("is_pipeline", &Graph::is_pipeline)
         .def("keep", [](Graph& graph, Ref object) { graph.keep(std::move(object)); })
         .def("connect", &Graph::connect)
         .def("disconnect", &Graph::disconnect)
@@ -180,7 +192,8 @@ void bind_graph(py::module_& module) {
         .def("busy", &Graph::busy)
         .def("has_bodies_to_run", &Graph::has_bodies_to_run)
         .def("is_misplaced", &Graph::is_misplaced)
-        .def("take_new_drop", &Graph::take_new_drop)
+        .def("take_first_drops", take_first_drops)
+        .def("find_gaps", find_gaps)
         .def("call_when_idle", [](Graph& graph, Ref kept) { graph.call_when_idle(kept.get()); })
         .def("add_call", add<CallNode, Node, Settings, Ref, CallNode::Style>, borrowed)
         .def("add_native", add<NativeNode, Node, Settings, NativeFunction, bool>, borrowed)
@@ -194,7 +207,10 @@ void bind_graph(py::module_& module) {
         .def("add_indexer", add_indexer, borrowed)
         .def("add_limiter", add_limiter, borrowed)
         .def("add_overwrite", add_overwrite, borrowed)
-        .def("add_join", add_join, borrowed);
+        .def("add_join", add_join, borrowed)
+        .def("add_keyed_join", add_keyed_join, borrowed)
+        .def("add_keyed_port", add<KeyedPort, KeyedPort, Settings, Node&, std::size_t, Ref>,
+             borrowed);
 }
 
 } // namespace

@@ -1,53 +1,105 @@
-// Binds pipeline/: the two ends of a segment.
+// Binds pipeline/: the two ends of a segment, the inputs between segments, and the consumer.
 #include "bindings/casters.hpp"
-#include "pipeline/segment.hpp"
+#include "pipeline/consumer.hpp"
+#include "pipeline/expansion.hpp"
+#include "pipeline/regrouping.hpp"
 
 namespace pytbbobs {
+namespace {
 
-void bind_pipeline(py::module_& module) {
+// Calls `callback` once there is something after all.
+Ref poll(SegmentOutput& output, Ref not_ready, Ref end, Ref callback) {
+    require_running();
+    output.ready.callback = callback.get();
+    Item item;
+    auto found = output.take(item, nullptr);
+    if (found == SegmentOutput::Found::item)
+        return output.to_python(std::move(item));
+    return found == SegmentOutput::Found::end ? end : not_ready;
+}
+
+// These two are called for each item, so they are written against the C API.
+PyObject* complete(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    return as_c_function([&] {
+        if (count != 5)
+            raise(PyExc_TypeError, "complete(stage, position, value, kept, failed)");
+        auto kind = args[4] == Py_True ? Item::Kind::failure : Item::Kind::object;
+        Item item = args[3] == Py_True ? Item(Ref::borrow(args[2]), kind) : Item::skipped();
+        item.position = PyLong_AsUnsignedLongLong(args[1]);
+        if (!stopped())
+            SegmentInput::complete(static_cast<BodyNode&>(*value_of<Node>(args[0])),
+                                   std::move(item));
+        return Ref::borrow(Py_None);
+    });
+}
+
+PyObject* expand(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    return as_c_function([&] {
+        if (count != 3)
+            raise(PyExc_TypeError, "expand(item, iterable, reads_first)");
+        return expansion::open(args[0], args[1], args[2] == Py_True);
+    });
+}
+
+PyMethodDef functions[] = {
+    {"expand", _PyCFunction_CAST(expand), METH_FASTCALL, nullptr},
+    {"complete", _PyCFunction_CAST(complete), METH_FASTCALL, nullptr},
+    {},
+};
+
+void bind_classes(py::module_& module) {
     GraphOwned<SegmentInput, SourceNode>(module, "SegmentInput")
         .def("read_on_this_thread", &SegmentInput::read_on_this_thread)
         .def("stop", &SegmentInput::stop)
         .def("wake", &SegmentInput::wake)
+        .def("fail_at_end", &SegmentInput::fail_at_end)
         .def("is_reading", &SegmentInput::is_reading);
-
-    auto make_iterator = py::custom_type_setup([](PyHeapTypeObject* type) {
-        type->ht_type.tp_iter = PyObject_SelfIter;
-        type->ht_type.tp_iternext = [](PyObject* self) {
-            return as_c_function([self] { return value_of<SegmentOutput>(self)->next(); });
-        };
-    });
-    GraphOwned<SegmentOutput, Node>(module, "SegmentOutput", make_iterator)
+    GraphOwned<SegmentOutput, Node>(module, "SegmentOutput")
         .def("discard", &SegmentOutput::discard)
-        .def("resume_when_ready", &SegmentOutput::resume_when_ready)
-        .def("poll",
-             [](SegmentOutput& output, Ref not_ready, Ref end, Ref callback) {
-                 Ref found =
-                     output.poll(not_ready, callback.get() == Py_None ? nullptr : callback.get());
-                 return found ? found : end;
-             })
+        .def("poll", poll)
         .def("add_stage",
              [](SegmentOutput& output, Node& stage) {
                  dynamic_cast<BodyNode&>(stage).segment_output = &output;
-             })
-        .def("complete", [](SegmentOutput&, Node& stage, std::uint64_t position, Ref value,
-                            bool kept, bool failed) {
-            Item item = kept ? Item(value, failed ? Item::Kind::failure : Item::Kind::object)
-                             : Item::skipped();
-            item.position = position;
-            SegmentInput::complete(dynamic_cast<BodyNode&>(stage), std::move(item));
-        });
+             });
+    auto make_iterator = py::custom_type_setup([](PyHeapTypeObject* type) {
+        type->ht_type.tp_iter = PyObject_SelfIter;
+        type->ht_type.tp_iternext = [](PyObject* self) {
+            return as_c_function([self] { return value_of<Consumer>(self)->next(); });
+        };
+    });
+    GraphOwned<Consumer, Node>(module, "Consumer", make_iterator);
+}
 
+} // namespace
+
+void bind_pipeline(py::module_& module) {
+    expansion::create_type();
+    PyModule_AddFunctions(module.ptr(), functions);
+    bind_classes(module);
     module.def(
         "add_segment_input",
-        [](Graph& graph, const BodySettings& settings, std::int64_t tokens, Ref not_ready) {
-            return &graph.add<SegmentInput>(settings, tokens, not_ready);
+        [](Graph& graph, const BodySettings& settings, Ref not_ready) {
+            return &graph.add<SegmentInput>(settings, not_ready);
+        },
+        borrowed);
+    module.def("add_batch_input", add_batch_input, borrowed);
+    module.def(
+        "add_flat_map_input",
+        [](SegmentOutput& upstream, const BodySettings& settings, Ref not_ready, Node& stage) {
+            return &add_flat_map_input(upstream, settings, not_ready,
+                                       dynamic_cast<BodyNode&>(stage));
         },
         borrowed);
     module.def(
         "add_segment_output",
-        [](SegmentInput& input, bool ordered) {
-            return &input.graph.add<SegmentOutput>(input, ordered);
+        [](SegmentInput& input, bool ordered, std::uint64_t least, std::uint64_t most) {
+            return &input.graph.add<SegmentOutput>(input, ordered, least, most);
+        },
+        borrowed);
+    module.def(
+        "add_consumer",
+        [](SegmentInput& source, SegmentOutput& output, std::vector<const Node*> stages) {
+            return &source.graph.add<Consumer>(source, output, std::move(stages));
         },
         borrowed);
 }

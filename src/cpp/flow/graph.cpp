@@ -7,13 +7,14 @@ namespace pytbbobs {
 namespace {
 
 thread_local Graph::Deferral* innermost_deferral = nullptr;
+thread_local const Graph* innermost_running = nullptr;
 
 } // namespace
 
 Graph::Graph(std::shared_ptr<Arena> arena)
     : store([this] { request_freeing(); }), native(*this, arena->native()),
       implicit_(arena->implicit) {
-    ready_queues_.emplace_back(arena);
+    own_queues_ = &ready_queues_.emplace_back(*this, arena);
     use_arena(arena);
 }
 
@@ -27,17 +28,18 @@ Graph::~Graph() {
     store.free_released();
 }
 
-ReadyQueue& Graph::ready_queue(const std::shared_ptr<Arena>& arena) {
-    auto found = std::ranges::find(ready_queues_, arena ? arena : ready_queues_.front().arena,
-                                   &ReadyQueue::arena);
-    if (found != ready_queues_.end())
-        return *found;
+ReadyQueues& Graph::ready_queues(const std::shared_ptr<Arena>& arena) {
+    if (!arena)
+        return *own_queues_;
     use_arena(arena);
-    return ready_queues_.emplace_back(arena);
+    std::lock_guard lock(lists_mutex_);
+    auto found = std::ranges::find(ready_queues_, arena, &ReadyQueues::arena);
+    return found != ready_queues_.end() ? *found : ready_queues_.emplace_back(*this, arena);
 }
 
 void Graph::connect(Output& from, Input& to) {
     Call call(*this);
+    from.node.component.unite(to.node.component);
     from.connect(edges_.try_emplace({&from, &to}, from, to).first->second);
     from.node.offer_again();
 }
@@ -78,9 +80,9 @@ void Graph::reset_edges(bool disconnect) {
 
 std::vector<std::shared_ptr<Arena>> Graph::move_to(const std::shared_ptr<Arena>& arena) {
     auto old_arenas = take_arenas();
-    ready_queues_.front().arena = arena;
-    for (ReadyQueue& queue : ready_queues_)
-        use_arena(queue.arena);
+    own_queues_->arena = arena;
+    for (ReadyQueues& queues : ready_queues_)
+        use_arena(queues.arena);
     native.move_to(arena->native());
     implicit_ = arena->implicit;
     return old_arenas;
@@ -88,29 +90,36 @@ std::vector<std::shared_ptr<Arena>> Graph::move_to(const std::shared_ptr<Arena>&
 
 bool Graph::has_bodies_to_run() {
     require_running();
-    QueueLock lock(*this);
-    return std::ranges::any_of(ready_queues_, [](ReadyQueue& ready_queue) {
-        return ready_queue.runners || !ready_queue.ready.empty();
-    });
+    // A task may move entries between queues while they are looked at, so ask before and after.
+    std::lock_guard lock(lists_mutex_);
+    return running_tasks_ > 0 || !std::ranges::all_of(ready_queues_, &ReadyQueues::empty) ||
+           running_tasks_ > 0;
 }
 
 void Graph::when_unlocked(std::function<void()> action) {
     if (Deferral* deferral = Deferral::of(*this))
         return deferral->actions_.push_back(std::move(action));
-    spawn(*this, *ready_queues_.front().arena,
-          [this, action = std::move(action)](LazyAttach& python) {
-              {
-                  Deferral deferral(*this);
-                  action();
-              }
-              if (store.has_released() && attach(python))
-                  store.free_released();
-          });
+    in_a_task(std::move(action));
+}
+
+void Graph::in_a_task(std::function<void()> action) {
+    spawn(*this, own_arena(), [this, action = std::move(action)](LazyAttach& python) {
+        {
+            Deferral deferral(*this);
+            action();
+        }
+        if (MessageShard& own = store.local(); own.has_released() && attach(python))
+            store.free_released(own);
+    });
 }
 
 void Graph::request_freeing() {
-    if (!destroying_ && !Deferral::of(*this) && !store.is_freeing_here())
-        when_unlocked([] {});
+    if (destroying_ || Deferral::of(*this) || store.is_freeing_here())
+        return;
+    spawn(*this, own_arena(), [this, &shard = store.local()](LazyAttach& python) {
+        if (shard.has_released() && attach(python))
+            store.free_released(shard);
+    });
 }
 
 bool Graph::is_misplaced() const {
@@ -125,11 +134,11 @@ bool Graph::is_misplaced() const {
 
 void Graph::on_task_created() noexcept {
     hold();
-    ready_queues_.front().arena->on_task_submitted();
+    own_arena().on_task_submitted();
 }
 
 void Graph::on_task_finished() noexcept {
-    if (auto* threads = ready_queues_.front().arena->dedicated(); threads && !stopped())
+    if (auto* threads = own_arena().dedicated(); threads && !stopped())
         threads->on_task_taken();
     release();
 }
@@ -145,14 +154,14 @@ void Graph::on_idle() noexcept {
 }
 
 void Graph::notify_on_cancel(Notifier& notifier) {
-    QueueLock lock(*this);
+    std::lock_guard lock(lists_mutex_);
     cancel_notifiers_.push_back(&notifier);
 }
 
 void Graph::on_cancel() noexcept {
     std::vector<Notifier*> notifiers;
     {
-        QueueLock lock(*this);
+        std::lock_guard lock(lists_mutex_);
         notifiers = cancel_notifiers_;
     }
     for (Notifier* notifier : notifiers)
@@ -171,8 +180,18 @@ int Graph::traverse(visitproc visit, void* arg) const {
     return store.traverse(visit, arg);
 }
 
-Graph::Deferral::Deferral(Graph& graph, ReadyQueue* own_queue)
-    : own_queue(own_queue), graph_(graph), outer_(std::exchange(innermost_deferral, this)) {}
+Graph::Running::Running(Graph& graph)
+    : graph_(graph), outer_(std::exchange(innermost_running, &graph)) {
+    ++graph.running_tasks_;
+}
+
+Graph::Running::~Running() {
+    --graph_.running_tasks_;
+    innermost_running = outer_;
+}
+
+Graph::Deferral::Deferral(Graph& graph, BodyRunner* runner)
+    : graph_(graph), runner_(runner), outer_(std::exchange(innermost_deferral, this)) {}
 
 Graph::Deferral::~Deferral() {
     while (!actions_.empty())
@@ -186,21 +205,30 @@ Graph::Deferral* Graph::Deferral::of(const Graph& graph) {
     return deferral && &deferral->graph_ == &graph ? deferral : nullptr;
 }
 
-Graph::Call::Call(Graph& graph) : graph_(graph) {
+BodyRunner* Graph::Deferral::runner_of(const Graph& graph) {
+    Deferral* deferral = of(graph);
+    return deferral ? deferral->runner_ : nullptr;
+}
+
+// A body's task holds the graph already, so its calls leave that shared count alone.
+Graph::Call::Call(Graph& graph) : graph_(graph), holds_(innermost_running != &graph) {
     require_running();
     // Holding first means that a reset either sees this call or is seen by it.
-    bool was_idle = graph.hold();
+    bool was_idle = holds_ && graph.hold();
     while (graph.resetting_.load())
         std::this_thread::yield();
-    graph.note_isolation(*graph.ready_queues_.front().arena, was_idle);
+    graph.note_isolation(graph.own_arena(), was_idle);
     deferral_.emplace(graph);
 }
 
 Graph::Call::~Call() {
     deferral_.reset();
-    if (graph_.store.has_released())
-        graph_.before_idle();
-    graph_.release();
+    if (MessageShard& own = graph_.store.local(); own.has_released()) {
+        Frame frame(Frame::Kind::task, ThreadContext::here().isolation(), &graph_);
+        graph_.store.free_released(own);
+    }
+    if (holds_)
+        graph_.release();
 }
 
 } // namespace pytbbobs

@@ -4,11 +4,33 @@
 #include "flow/dispatch/ready_queue.hpp"
 #include "flow/ports.hpp"
 #include "tbb_private/flow_graph.hpp"
+#include "wait/notifier.hpp"
 
 #include <deque>
 #include <map>
 
 namespace pytbbobs {
+
+// Nodes that Python has yet to warn of, so that it need not look at all of them.
+class NodeList {
+  public:
+    void add(Node& node) {
+        std::lock_guard lock(mutex_);
+        nodes_.push_back(&node);
+        empty_ = false;
+    }
+    std::vector<Node*> take() {
+        std::lock_guard lock(mutex_);
+        empty_ = true;
+        return std::exchange(nodes_, {});
+    }
+    bool empty() const { return empty_.load(std::memory_order_relaxed); }
+
+  private:
+    tbb::spin_mutex mutex_; // guards nodes_
+    std::vector<Node*> nodes_;
+    std::atomic<bool> empty_{true};
+};
 
 // Python serialises the calls that change the graph's structure, and checks their arguments.
 class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
@@ -24,7 +46,13 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     // Borrowed for as long as the graph lives.
     PyObject* keep(Ref object) { return kept_.emplace_back(std::move(object)).get(); }
     // Null stands for the graph's own arena.
-    ReadyQueue& ready_queue(const std::shared_ptr<Arena>& arena);
+    ReadyQueues& ready_queues(const std::shared_ptr<Arena>& arena);
+    // A pipeline's priorities only say which stage a thread prefers, and order no other thread.
+    void note_priority(int priority) {
+        if (priority > 0 && !is_pipeline)
+            has_priorities_ = true;
+    }
+    bool has_priorities() const { return has_priorities_.load(std::memory_order_relaxed); }
 
     void connect(Output& from, Input& to);
     void disconnect(Output& from, Input& to);
@@ -32,6 +60,8 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     bool try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges);
     bool has_bodies_to_run();
 
+    // Spans a task that runs bodies.
+    class Running;
     // Spans a call from Python that may start work.
     class Call;
     // Spans native code that may hold locks. Actions deferred inside it run when it ends, and its
@@ -39,61 +69,73 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     class Deferral;
     // Runs `action` soon, on a thread that holds none of the graph's locks.
     void when_unlocked(std::function<void()> action);
+    void in_a_task(std::function<void()> action);
 
     // Whether a constrained arena's execute() is using this graph, which has no arena of its own.
     bool is_misplaced() const;
-    void note_first_drop() { has_new_drop_ = true; }
-    bool has_new_drop() const { return has_new_drop_.load(std::memory_order_relaxed); }
-    bool take_new_drop() { return has_new_drop_.exchange(false); }
     void call_when_idle(PyObject* callback) { idle_callback_ = callback; }
     void notify_on_cancel(Notifier& notifier);
     int traverse(visitproc visit, void* arg) const;
 
-    // Keeps a body that waits from running the graph's other bodies meanwhile. Set before use.
-    bool isolates_bodies = false;
+    bool is_pipeline = false; // set before any node is added
+    NodeList first_drops;     // nodes that have dropped a message, for the first time
+    NodeList gaps;            // sequencers that may be waiting for a number
     MessageStore store;
     tbb_private::FlowGraph native;
 
   private:
-    friend class QueueLock;
     void reset_edges(bool disconnect);
     // Returns the arenas that it used before.
     std::vector<std::shared_ptr<Arena>> move_to(const std::shared_ptr<Arena>& arena);
     void request_freeing();
+    Arena& own_arena() const { return *own_queues_->arena; }
     void on_task_created() noexcept override;
     void on_task_finished() noexcept override;
     void before_idle() noexcept override;
     void on_idle() noexcept override;
     void on_cancel() noexcept override;
 
-    // The queue lock. It guards the ready queues, the body nodes' own queues, and a pipeline's
-    // ends.
-    alignas(64) tbb::spin_mutex queue_mutex_;
-    alignas(64) std::deque<ReadyQueue> ready_queues_;
-    std::vector<Notifier*> cancel_notifiers_; // under the queue lock
+    // Guards the next two. No message passes through it.
+    std::mutex lists_mutex_;
+    std::deque<ReadyQueues> ready_queues_;
+    std::vector<Notifier*> cancel_notifiers_;
+    ReadyQueues* own_queues_; // the first
     std::vector<Ref> kept_;
     std::vector<std::unique_ptr<Node>> nodes_;
     std::map<std::pair<Output*, Input*>, Edge> edges_;
     std::atomic<bool> resetting_{false};
-    std::atomic<bool> has_new_drop_{false};
+    std::atomic<bool> has_priorities_{false};
     std::atomic<bool> implicit_;
     std::atomic<PyObject*> idle_callback_{nullptr};
     bool destroying_ = false;
+    alignas(64) std::atomic<int> running_tasks_{0};
+};
+
+class Graph::Running {
+  public:
+    explicit Running(Graph& graph);
+    ~Running();
+    Running(const Running&) = delete;
+
+  private:
+    Graph& graph_;
+    const Graph* const outer_;
 };
 
 class Graph::Deferral {
   public:
-    explicit Deferral(Graph& graph, ReadyQueue* own_queue = nullptr);
+    explicit Deferral(Graph& graph, BodyRunner* runner = nullptr);
     ~Deferral();
     Deferral(const Deferral&) = delete;
     // Null unless the innermost one on this thread is `graph`'s.
     static Deferral* of(const Graph& graph);
-
-    ReadyQueue* const own_queue;
+    // The runner that will look at its ready queue when the innermost one ends, if any.
+    static BodyRunner* runner_of(const Graph& graph);
 
   private:
     friend class Graph;
     Graph& graph_;
+    BodyRunner* const runner_;
     Deferral* outer_;
     std::vector<std::function<void()>> actions_;
 };
@@ -106,18 +148,8 @@ class Graph::Call {
 
   private:
     Graph& graph_;
+    const bool holds_;
     std::optional<Deferral> deferral_;
 };
-
-inline QueueLock::QueueLock(Graph& graph, ReadyQueue* own_queue)
-    : graph_(graph), own_queue_(own_queue) {
-    graph.queue_mutex_.lock();
-}
-
-inline QueueLock::~QueueLock() {
-    graph_.queue_mutex_.unlock();
-    if (request_count_ | notifier_count_)
-        spawn_and_notify();
-}
 
 } // namespace pytbbobs

@@ -1,6 +1,7 @@
 // What every node has: ports, counters, and a way to be reset.
 #pragma once
 
+#include "flow/component.hpp"
 #include "python/message.hpp"
 #include "trace/counters.hpp"
 #include "trace/recorder.hpp"
@@ -9,6 +10,7 @@
 
 namespace pytbbobs {
 
+class BodyRunner;
 class Graph;
 class Input;
 class Output;
@@ -30,17 +32,19 @@ class Node {
     virtual bool try_reserve(Message&) { return false; }
     virtual void end_reservation(bool /*consumed*/) {}
 
-    // The sequence number that later messages are waiting for.
-    virtual std::optional<std::uint64_t> gap() const { return std::nullopt; }
+    // The sequence number that later messages are waiting for. Asked of each node that is taken
+    // from the graph's `gaps`.
+    virtual std::optional<std::uint64_t> gap() { return std::nullopt; }
 
     void count_drop();
     void count_queued(std::int64_t change);
 
     Graph& graph;
     const std::uint32_t id = trace::new_id();
-    Counters counters;
     std::vector<Input*> inputs;
     std::vector<Output*> outputs;
+    Component component;
+    Counters counters; // on a cache line of their own
 };
 
 } // namespace pytbbobs

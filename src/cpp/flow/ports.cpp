@@ -1,6 +1,6 @@
 #include "flow/ports.hpp"
 
-#include "flow/graph.hpp"
+#include "flow/dispatch/body_node.hpp"
 
 #include <algorithm>
 #include <deque>
@@ -11,8 +11,24 @@ namespace {
 // A long chain of nodes without bodies would overflow the stack, so beyond this depth a send is
 // left to the outermost one.
 constexpr int deepest_send = 64;
-thread_local int send_depth = 0;
-thread_local std::deque<std::pair<Output*, Message>>* postponed_sends = nullptr;
+
+using Withheld = std::vector<std::pair<QueueingNode*, Item>>;
+
+// The sends that this thread is inside. The lists are made only when they are needed.
+struct Sending {
+    int depth;
+    std::deque<std::pair<Output*, Message>>* postponed;
+    Withheld* withheld;
+};
+thread_local Sending sending{};
+
+[[gnu::noinline]] void publish_withheld(const Graph& graph) {
+    std::unique_ptr<Withheld> withheld(std::exchange(sending.withheld, nullptr));
+    std::ranges::stable_sort(*withheld, std::greater(),
+                             [](const auto& entry) { return entry.first->priority; });
+    for (auto& [node, item] : *withheld)
+        node->publish(std::move(item), Graph::Deferral::runner_of(graph));
+}
 
 } // namespace
 
@@ -20,7 +36,7 @@ void Node::count_drop() {
     if (graph.cancelled())
         return;
     if (counters.dropped.add(1) == 1)
-        graph.note_first_drop();
+        graph.first_drops.add(*this);
     trace::record_instant({.kind = trace::Kind::drop, .node = id, .value = 1});
 }
 
@@ -31,40 +47,72 @@ void Node::count_queued(std::int64_t change) {
 }
 
 void Input::reoffer_refused() {
-    if (refused_.load() && refused_.exchange(false))
-        node.graph.when_unlocked([this] { wake_sources(); });
+    if (!has_refused_.load())
+        return;
+    ++times_freed_;
+    node.graph.when_unlocked([this] { wake_source(); });
 }
 
-void Input::wake_sources() {
-    std::vector<Edge*> edges;
+void Input::remember_refusal(Edge& edge) {
+    std::lock_guard lock(mutex_);
+    if (std::exchange(edge.refused_, true))
+        return;
+    (last_refused_ ? last_refused_->next_refused_ : first_refused_) = &edge;
+    last_refused_ = &edge;
+    has_refused_ = true;
+}
+
+// Waking them all would cost each message a refusal for each source.
+void Input::wake_source() {
+    Edge* edge;
     {
         std::lock_guard lock(mutex_);
-        edges = edges_;
-        if (edges.size() > 1)
-            std::rotate(edges.begin(), edges.begin() + long(++first_to_wake_ % edges.size()),
-                        edges.end());
+        if (!(edge = first_refused_))
+            return;
+        edge->refused_ = false;
+        if (!(first_refused_ = std::exchange(edge->next_refused_, nullptr))) {
+            last_refused_ = nullptr;
+            has_refused_ = false;
+        }
     }
-    for (Edge* edge : edges)
-        edge->from.node.offer_again();
+    // The source may have nothing left. A buffer offers from a task, which runs before this one.
+    if (has_refused_)
+        node.graph.in_a_task([this] {
+            if (full_at_ != times_freed_)
+                wake_source();
+        });
+    edge->from.node.offer_again();
+}
+
+bool Output::is_sending() { return sending.depth > 0; }
+
+void Output::withhold(QueueingNode& node, Item&& item) {
+    if (!sending.withheld)
+        sending.withheld = new Withheld;
+    sending.withheld->emplace_back(&node, std::move(item));
 }
 
 bool Output::send(const Message& message) {
     if (node.graph.cancelled())
         return false;
-    if (send_depth >= deepest_send && delivery_ == Delivery::to_each) {
-        if (!postponed_sends)
-            postponed_sends = new std::remove_pointer_t<decltype(postponed_sends)>;
-        postponed_sends->emplace_back(this, message);
+    auto& [depth, postponed, withheld] = sending;
+    if (depth >= deepest_send && delivery_ == Delivery::to_each) {
+        if (!postponed)
+            postponed = new std::remove_pointer_t<decltype(postponed)>;
+        postponed->emplace_back(this, message);
         return true;
     }
-    ++send_depth;
+    ++depth;
     bool accepted = deliver(message);
-    if (send_depth == 1 && postponed_sends) {
-        for (; !postponed_sends->empty(); postponed_sends->pop_front())
-            postponed_sends->front().first->deliver(postponed_sends->front().second);
-        delete std::exchange(postponed_sends, nullptr);
+    if (depth == 1 && postponed) {
+        for (; !postponed->empty(); postponed->pop_front())
+            postponed->front().first->deliver(postponed->front().second);
+        delete std::exchange(postponed, nullptr);
     }
-    --send_depth;
+    // An overwrite node's values are kept in order by its lock, which is about to be let go.
+    if (withheld && (depth == 1 || delivery_ == Delivery::until_taken))
+        publish_withheld(node.graph);
+    --depth;
     return accepted;
 }
 
@@ -106,33 +154,30 @@ void Output::forget_value() {
 }
 
 void Output::connect(Edge& edge) {
-    {
-        std::lock_guard lock(edge.to.mutex_);
-        edge.to.edges_.push_back(&edge);
-        ++edge.to.edge_count_;
-    }
+    ++edge.to.edge_count_;
     std::lock_guard lock(mutex_);
     edge.connected_ = true;
     edge.undelivered_ = has_value_;
-    edges_.push_back(&edge);
+    edge.place_ = edges_.insert(edges_.end(), &edge);
     edges_changed();
 }
 
 void Output::disconnect(Edge& edge) {
-    {
-        std::lock_guard lock(mutex_);
-        edge.connected_ = false;
-        std::erase(edges_, &edge);
-        edges_changed();
-    }
-    std::lock_guard lock(edge.to.mutex_);
-    std::erase(edge.to.edges_, &edge);
+    std::lock_guard lock(mutex_);
+    edge.connected_ = false;
+    edges_.erase(edge.place_);
+    edges_changed();
     --edge.to.edge_count_;
 }
 
 void Output::edges_changed() {
-    item_receiver_ = edges_.size() == 1 ? edges_[0]->to.item_receiver() : nullptr;
+    item_receiver_ = edges_.size() == 1 ? edges_.front()->to.item_receiver() : nullptr;
     connected_ = !edges_.empty();
+}
+
+void Edge::reset() {
+    registered_ = undelivered_ = refused_ = to.has_refused_ = false;
+    next_refused_ = to.first_refused_ = to.last_refused_ = nullptr;
 }
 
 bool Edge::offer(const Message& message, bool source_keeps) {
@@ -145,9 +190,13 @@ bool Edge::offer(const Message& message, bool source_keeps) {
         return true;
     if (!source_keeps)
         return false;
-    // Room made before the flag was set was announced to nobody, so look once more.
-    to.refused_ = true;
-    return to.offer(message);
+    // Room made before the edge was remembered was announced to nobody, so look once more.
+    to.remember_refusal(*this);
+    unsigned times_freed = to.times_freed_;
+    if (to.offer(message))
+        return true;
+    to.full_at_ = times_freed;
+    return false;
 }
 
 bool Edge::reserve(Message& message) {

@@ -1,7 +1,7 @@
 // Ports and edges.
 //
 // Messages are only ever pushed, so locks are taken from upstream to downstream. A port that
-// refuses one remembers it, and has its sources offer again when it has room. oneTBB's way, which
+// refuses one remembers the edge, and has its source offer again when it has room. oneTBB's way, which
 // reverses the edge, hides drops and lets a removed edge come back.
 #pragma once
 
@@ -10,10 +10,13 @@
 
 #include <oneapi/tbb/spin_rw_mutex.h>
 
+#include <list>
+
 namespace pytbbobs {
 
 class ItemReceiver;
 class Edge;
+class QueueingNode;
 
 class Input {
   public:
@@ -27,7 +30,8 @@ class Input {
     // Set if the port never accepts, and reserves from its sources instead.
     virtual tbb_private::Receiver<Message>* reserver() { return nullptr; }
 
-    // Has the sources offer again, if any was refused. May be called under locks.
+    // Says that there is room. Refused sources offer again, in turn, until there is none. May be
+    // called under locks.
     void reoffer_refused();
     int edge_count() const { return edge_count_.load(); }
 
@@ -36,13 +40,15 @@ class Input {
   private:
     friend class Edge;
     friend class Output;
-    void wake_sources();
+    void remember_refusal(Edge& edge);
+    void wake_source();
 
-    std::atomic<bool> refused_{false};
     std::atomic<int> edge_count_{0};
-    tbb::spin_mutex mutex_; // guards the next two
-    std::vector<Edge*> edges_;
-    std::size_t first_to_wake_ = 0;
+    std::atomic<bool> has_refused_{false};
+    // These two are equal once the port has been found full since it last had room.
+    std::atomic<unsigned> times_freed_{0}, full_at_{0};
+    tbb::spin_mutex mutex_; // guards the list, which runs through the edges
+    Edge *first_refused_ = nullptr, *last_refused_ = nullptr;
 };
 
 class Output {
@@ -65,6 +71,11 @@ class Output {
     void send_undelivered(const Message& message);
     void forget_value();
 
+    // What one message makes ready is published when it has reached everything, highest priority
+    // first. A thread could otherwise start on the first node that it reached.
+    static bool is_sending();
+    static void withhold(QueueingNode& node, Item&& item);
+
     ItemReceiver* item_receiver() const { return item_receiver_.load(std::memory_order_acquire); }
     bool connected() const { return connected_.load(std::memory_order_acquire); }
 
@@ -81,7 +92,7 @@ class Output {
     // Guards edges_, and is held for reading during a send. With `until_taken` the node's own lock
     // keeps sends apart, so this also guards has_value_ and each edge's undelivered_.
     tbb::spin_rw_mutex mutex_;
-    std::vector<Edge*> edges_;
+    std::list<Edge*> edges_;
     bool has_value_ = false; // a new edge is to get it
     std::atomic<ItemReceiver*> item_receiver_{nullptr};
     std::atomic<bool> connected_{false};
@@ -92,13 +103,14 @@ class Output {
 class Edge final : public tbb_private::Predecessor<Message> {
   public:
     Edge(Output& from, Input& to) : from(from), to(to) {}
-    void reset() { registered_ = undelivered_ = false; }
+    void reset();
     bool connected() const { return connected_.load(); }
 
     Output& from;
     Input& to;
 
   private:
+    friend class Input;
     friend class Output;
     bool offer(const Message& message, bool source_keeps);
 
@@ -109,6 +121,9 @@ class Edge final : public tbb_private::Predecessor<Message> {
     std::atomic<bool> connected_{false};
     std::atomic<bool> registered_{false};
     bool undelivered_ = false;
+    std::list<Edge*>::iterator place_; // in its output's list
+    bool refused_ = false;             // these two are under its input's lock
+    Edge* next_refused_ = nullptr;
 };
 
 } // namespace pytbbobs

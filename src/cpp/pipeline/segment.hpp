@@ -1,83 +1,126 @@
 // The two ends of a segment, which is a run of pipeline stages that each give at most one item for
-// one. The input numbers items and spends a token on each, as in oneTBB's parallel_pipeline. The
-// output puts them back in order, and returns the token when one is taken.
+// one. The input numbers items, and may be a window ahead of those that have been taken, as with
+// the tokens of oneTBB's parallel_pipeline. The output puts them back in order.
 //
-// The graph's queue lock guards both.
+// Each end has its own lock, and no thread holds both. The input asks about the window only when
+// it has used up the room that it knew of.
 #pragma once
 
-#include "flow/dispatch/body_node.hpp"
+#include "flow/dispatch/body_runner.hpp"
 
 namespace pytbbobs {
 
 class SegmentOutput;
 
-class SegmentInput final : public SourceNode {
+class SegmentInput : public SourceNode {
   public:
-    // An iterator yields `not_ready` when it has nothing yet. The output upstream then resumes it.
-    SegmentInput(Graph& graph, const BodySettings& settings, std::int64_t tokens, Ref not_ready);
+    // An iterator yields `not_ready` when it has nothing yet, and has wake() called when it has.
+    SegmentInput(Graph& graph, const BodySettings& settings, Ref not_ready);
 
     // Reads the iterator on the calling thread, instead of start(), until it or this node ends.
     void read_on_this_thread(Ref iterator);
     bool is_reading() const { return reading_.load(); }
     void stop();
-    // Has an iterator that was not ready asked again.
     void wake();
     // Sends on the result of an asynchronous body.
     static void complete(BodyNode& stage, Item item);
+    // Has the output raise this after its last item. Called before the input ends.
+    void fail_at_end(Ref exception) { failure_ = std::move(exception); }
+    // Lets go of what an unfinished run left. Called attached, once the graph is idle.
+    virtual void drop_leftovers() {}
 
     Outcome run(Item& item, BodyRunner& runner) override;
-    bool has_work() const override { return tokens_ > 0 && SourceNode::has_work(); }
-    void finish(Outcome outcome, Item& output, QueueLock& lock) override;
+    bool finish(Outcome outcome, Item& output) override;
+    void on_exhausted(BodyRunner* runner) override;
+    int traverse(visitproc visit, void* arg) const override;
+
+    // Told of each item from read_on_this_thread(), while the consumer runs the stages.
+    std::atomic<Notifier*> item_read{nullptr};
+
+  protected:
+    bool is_not_ready(const Item& item) const {
+        return item.holds_object() && item.object() == not_ready_;
+    }
 
   private:
     friend class SegmentOutput;
-    void return_token(QueueLock& lock);
-    bool is_exhausted() const { return state_ == State::ended && running == 0; }
-    bool await_token();
-    void send(Item& item, Outcome outcome, Ticks start);
+    bool has_room() final;
+    void on_room(BodyRunner* runner);
+    bool take_for_consumer(std::uint64_t position);
+    bool await_room();
+    bool try_start_reading();
+    bool send(Item& item, Outcome outcome, Ticks& start);
 
     PyObject* const not_ready_;
-    std::int64_t tokens_;
-    std::uint64_t sent_ = 0;
     SegmentOutput* end_ = nullptr;
-    Notifier token_returned_;
+    Ref failure_;
+    Notifier room_made_;
     std::atomic<bool> reading_{false};
+    std::atomic<bool> has_reader_{false};
+    // These two are under the node's lock.
+    std::uint64_t sent_ = 0;
+    std::uint64_t known_room_ = 0; // the end of the window, when it was last read
 };
 
 class SegmentOutput final : public Node, public Input, public ItemReceiver {
   public:
-    SegmentOutput(Graph& graph, SegmentInput& input, bool ordered);
-    void resume_when_ready(SegmentInput& next) { next_ = &next; }
+    // The window stays at `least` items unless `most` is larger. It then follows their rate.
+    SegmentOutput(Graph& graph, SegmentInput& input, bool ordered, std::uint64_t least,
+                  std::uint64_t most);
+    // `next` is the input of the following segment, which takes from this.
+    void set_reader(SegmentInput& next) { next_ = &next; }
 
-    // Null at the end, or once the graph is cancelled. A failure is raised in its turn.
-    Ref next();
-    // As next(), but returns `not_ready` at once, and then calls `callback`, if any, when ready.
-    Ref poll(Ref not_ready, PyObject* callback);
+    enum class Found { item, nothing_yet, end, try_again };
+    // With nothing yet, arms `ready` or has the next input resumed, for the next item, or with
+    // `gathers` for half a window of them. A failure is an item, and comes in its turn.
+    Found take(Item& item, BodyRunner* runner, bool gathers = false);
+    // As take(), but the caller may run that item's stages, if no other thread has started on it.
+    Found take_or_run(Item& item, BodyRunner& runner);
+    // Raises a failure.
+    Ref to_python(Item item);
+    std::uint64_t window() const { return window_.load(std::memory_order_relaxed); }
 
     // Lets go of the items that a cancelled run left.
     void discard();
 
-    void push(Item&& item, QueueLock& lock) override;
+    void push(Item&& item, BodyRunner* runner) override;
     ItemReceiver* item_receiver() override { return this; }
     bool offer(const Message&) override { return false; }
     void reset(std::vector<Item>& discarded) override { items_.move_into(discarded); }
     int traverse(visitproc visit, void* arg) const override;
 
+    SegmentInput& input;
+    Notifier ready;
+
   private:
     friend class SegmentInput;
-    enum class Found { item, nothing_yet, end };
-    Found take(Item& item);
-    Item pop(QueueLock& lock);
-    void changed(QueueLock& lock);
-    bool has_next() const { return !items_.empty() && items_[0]; }
-    bool is_finished() const { return input_.is_exhausted() && taken_ == input_.sent_; }
+    class Lock;
+    void end_at(std::uint64_t total, BodyRunner* runner);
+    BodyNode* take_awaited(Item& item);
+    bool pass_through(Item& item, BodyRunner& runner);
 
-    SegmentInput& input_;
+    // These are called under the lock.
+    void count_taken();
+    void resize_window();
+    bool has_next() const { return !items_.empty() && items_[0]; }
+    std::uint64_t taken() const { return taken_.load(std::memory_order_relaxed); }
+
     const bool ordered_;
-    RingBuffer items_;
-    std::uint64_t taken_ = 0;
+    const std::uint64_t least_, most_;
     SegmentInput* next_ = nullptr;
-    Notifier ready_;
+
+    alignas(64) tbb::spin_mutex mutex_; // guards the rest, or changes to those that are atomic
+    bool waited_for_ = false;
+    bool urgent_ = false; // a failure or the end has come
+    RingBuffer items_;
+    std::atomic<std::uint64_t> taken_{0};
+    std::int64_t wanted_ = 1;
+    std::uint64_t total_ = UINT64_MAX;
+    std::atomic<std::uint64_t> window_;
+    Ticks resized_at_ = ticks();
+    // The input may send positions below this. It sets the flag when it has sent them all.
+    std::atomic<std::uint64_t> window_end_;
+    std::atomic<bool> input_is_blocked_{false};
 };
 
 } // namespace pytbbobs

@@ -1,4 +1,4 @@
-// Time: a clock cheap enough to read after every body, deadlines, and the pause of a spin loop.
+// Time: a clock cheap enough to read after every body, deadlines, and spinning.
 #pragma once
 
 #include <chrono>
@@ -23,20 +23,29 @@ inline Ticks ticks() noexcept {
 #endif
 }
 
-// One turn of a spin. Pausing leaves a shared core to its other thread; yielding, a shared CPU.
-inline void spin_pause() noexcept {
-#if defined(__x86_64__)
-    for (int turn = 0; turn < 64; ++turn)
-        _mm_pause();
-#endif
-    std::this_thread::yield();
-}
-
 // Measured over the life of the process, so it sharpens with time.
 double seconds_per_tick() noexcept;
 
 // Rough; for thresholds only.
 extern const Ticks microsecond;
+
+// False if `limit` went by first. Pausing leaves a shared core to its other thread. After the first
+// few microseconds it also yields, which leaves it a shared CPU.
+template <class Ready> bool spin_until(Ticks limit, Ready ready) noexcept {
+    for (Ticks start = ticks(); !ready();) {
+        Ticks spent = ticks() - start;
+        if (spent > limit)
+            return false;
+        bool yields = spent > 4 * microsecond;
+#if defined(__x86_64__)
+        for (int turn = 0; turn < (yields ? 16 : 1); ++turn)
+            _mm_pause();
+#endif
+        if (yields)
+            std::this_thread::yield();
+    }
+    return true;
+}
 
 // The time `seconds` from now, held below the clock's overflow.
 Clock::time_point after(double seconds) noexcept;

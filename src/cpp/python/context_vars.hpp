@@ -14,13 +14,17 @@ class ContextScope {
     // Reuses the copy that is already entered unless a call has changed it, which is rare.
     // False, with the error indicator set, if memory runs out.
     bool enter(PyObject* original) noexcept {
-        if (original == original_ && mapping() == first_mapping_)
+        if (original == original_ && mapping() == first_mapping_) {
+            if (!std::exchange(entered_, true))
+                PyContext_Enter(copy_.get());
             return true;
+        }
         leave();
         copy_ = Ref::steal(stop_unwinding([&] { return PyContext_Copy(original); }));
         if (!copy_)
             return false;
         PyContext_Enter(copy_.get());
+        entered_ = true;
         original_ = original;
         first_mapping_ = mapping();
         return true;
@@ -29,10 +33,17 @@ class ContextScope {
     void leave() noexcept {
         if (!original_)
             return;
-        PyContext_Exit(copy_.get());
+        suspend();
         original_ = nullptr;
         copy_ = {};
     }
+
+    // Goes back to the thread's own context, and keeps the copy for the next call.
+    void suspend() noexcept {
+        if (std::exchange(entered_, false))
+            PyContext_Exit(copy_.get());
+    }
+    PyObject* copy() const { return copy_.get(); }
 
   private:
     // Setting a variable replaces a context's mapping. The collector's hook is the only public
@@ -49,6 +60,7 @@ class ContextScope {
     PyObject* first_mapping_ = nullptr; // the original keeps it alive
     PyObject* original_ = nullptr;
     Ref copy_;
+    bool entered_ = false;
 };
 
 } // namespace pytbbobs

@@ -1,5 +1,6 @@
 #include "python/gil.hpp"
 
+#include "platform/per_thread.hpp"
 #include "python/lifecycle.hpp"
 #include "python/parker.hpp"
 
@@ -13,7 +14,8 @@ std::atomic<void (*)(Ticks, Ticks)> gil_wait_listener{nullptr};
 
 namespace {
 
-alignas(64) std::atomic<int> threads_inside{0};
+// Never destroyed: threads left behind at exit still use it.
+ShardedCount& threads_inside = *new ShardedCount;
 alignas(64) std::atomic<Ticks> handover_by{0};
 PyObject* native_thread_setup = nullptr;
 PyObject* threads_by_ident = nullptr;
@@ -43,14 +45,9 @@ void forget_earlier_thread() {
 }
 
 void spin_for_handover() {
-    Ticks due = handover_by.load(std::memory_order_relaxed);
-    if (due == 0)
-        return;
-    Ticks now = ticks();
-    for (Ticks limit = now + 400 * microsecond; now < due && now < limit; now = ticks()) {
-        spin_pause();
-        due = handover_by.load(std::memory_order_relaxed);
-    }
+    if (handover_by.load(std::memory_order_relaxed) != 0)
+        spin_until(400 * microsecond,
+                   [] { return ticks() >= handover_by.load(std::memory_order_relaxed); });
 }
 
 void end_handover() {
@@ -81,9 +78,9 @@ template <class Take> void take_gil(Take take) {
 
 Attached::Attached() noexcept {
     // Counting first means that stop_for_exit() either sees this thread or is seen by it.
-    threads_inside.fetch_add(1);
+    threads_inside.add(1);
     if (stopped()) {
-        threads_inside.fetch_sub(1);
+        threads_inside.add(-1);
         return;
     }
     entered_ = true;
@@ -118,7 +115,7 @@ Attached::~Attached() {
     stop_unwinding([this] { PyGILState_Release(state_); });
     if (state_ == PyGILState_UNLOCKED)
         end_handover();
-    threads_inside.fetch_sub(1);
+    threads_inside.add(-1);
 }
 
 void release_thread_state() noexcept {
@@ -128,7 +125,7 @@ void release_thread_state() noexcept {
         PyGILState_Release(PyGILState_LOCKED);
 }
 
-int Attached::count() noexcept { return threads_inside.load(); }
+int Attached::count() noexcept { return static_cast<int>(threads_inside.sum()); }
 
 Detached::Detached() noexcept : state_(stop_unwinding(PyEval_SaveThread)) { end_handover(); }
 

@@ -63,8 +63,9 @@ Message MessageStore::share(Item item) {
     data->store = this;
     data->value = std::move(item);
     if (data->value.holds_object()) {
-        std::lock_guard lock(mutex_);
-        data->next = std::exchange(with_objects_, data);
+        data->home = &local();
+        std::lock_guard lock(data->home->mutex_);
+        data->next = std::exchange(data->home->with_objects_, data);
         if (data->next)
             data->next->previous = data;
     }
@@ -82,43 +83,62 @@ void MessageStore::release(MessageData* data) noexcept {
         delete data;
         return;
     }
-    MessageData* head = released_.load(std::memory_order_relaxed);
+    auto& released = local().released_;
+    MessageData* head = released.load(std::memory_order_relaxed);
     do
         data->next_released = head;
-    while (!released_.compare_exchange_weak(head, data));
+    while (!released.compare_exchange_weak(head, data));
     if (!head)
         request_freeing_();
 }
 
-void MessageStore::free_released() noexcept {
-    while (MessageData* data = has_released() ? released_.exchange(nullptr) : nullptr) {
-        while (data) {
-            if (data->value.holds_object()) {
-                std::lock_guard lock(mutex_);
-                (data->previous ? data->previous->next : with_objects_) = data->next;
-                if (data->next)
-                    data->next->previous = data->previous;
-            }
-            if (data->view)
-                stop_unwinding([&] { PyBuffer_Release(data->view.get()); });
-            data->value.clear();
-            // Only now, because the line above can run any Python code.
-            being_freed = this;
-            delete std::exchange(data, data->next_released);
-            being_freed = nullptr;
+void MessageStore::free_list(MessageData* data) noexcept {
+    while (data) {
+        if (MessageShard* home = data->home) {
+            std::lock_guard lock(home->mutex_);
+            (data->previous ? data->previous->next : home->with_objects_) = data->next;
+            if (data->next)
+                data->next->previous = data->previous;
         }
+        if (data->view)
+            stop_unwinding([&] { PyBuffer_Release(data->view.get()); });
+        data->value.clear();
+        // Only now, because the line above can run any Python code.
+        being_freed = this;
+        delete std::exchange(data, data->next_released);
+        being_freed = nullptr;
     }
+}
+
+// Freeing a tuple releases its parts, into this thread's shard.
+void MessageStore::free_released(MessageShard& shard) noexcept {
+    if (!shard.has_released())
+        return;
+    free_list(shard.released_.exchange(nullptr));
+    for (MessageShard& own = local(); own.has_released();)
+        free_list(own.released_.exchange(nullptr));
+}
+
+void MessageStore::free_released() noexcept {
+    shards_.for_each([this](MessageShard& shard) { free_released(shard); });
 }
 
 bool MessageStore::is_freeing_here() const { return being_freed == this; }
 
 int MessageStore::traverse(visitproc visit, void* arg) const {
-    for (MessageData* data = with_objects_; data; data = data->next) {
-        Py_VISIT(data->value.object());
-        if (data->view)
-            Py_VISIT(data->view->obj);
-    }
-    return 0;
+    auto visit_list = [&](const MessageData* data) {
+        for (; data; data = data->next) {
+            Py_VISIT(data->value.object());
+            if (data->view)
+                Py_VISIT(data->view->obj);
+        }
+        return 0;
+    };
+    int result = 0;
+    shards_.for_each([&](const MessageShard& shard) {
+        result = result ? result : visit_list(shard.with_objects_);
+    });
+    return result;
 }
 
 } // namespace pytbbobs

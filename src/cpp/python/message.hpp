@@ -2,6 +2,7 @@
 // A Message is shared: oneTBB copies and destroys it under its locks, without the GIL.
 #pragma once
 
+#include "platform/per_thread.hpp"
 #include "python/object.hpp"
 
 #include <oneapi/tbb/spin_mutex.h>
@@ -108,10 +109,23 @@ class Item {
     } value_{};
 };
 
+// One thread's part of a MessageStore.
+class MessageShard {
+  public:
+    bool has_released() const { return released_.load(std::memory_order_relaxed) != nullptr; }
+
+  private:
+    friend class MessageStore;
+    tbb::spin_mutex mutex_;               // guards the list that starts at with_objects_
+    MessageData* with_objects_ = nullptr; // those that this thread made
+    std::atomic<MessageData*> released_{nullptr}; // those that it let go of last
+};
+
 // What the copies of a Message share.
 struct MessageData {
     std::atomic<std::uint32_t> owners{1};
     MessageStore* store;
+    MessageShard* home = nullptr; // which lists it, if it holds an object
     MessageData* previous = nullptr;
     MessageData* next = nullptr;
     MessageData* next_released = nullptr;
@@ -136,7 +150,8 @@ class MessageStore {
     Message share(Item item);
     Message tuple(std::vector<Message> parts);
 
-    bool has_released() const { return released_.load(std::memory_order_relaxed) != nullptr; }
+    MessageShard& local() { return shards_.local(); }
+    void free_released(MessageShard& shard) noexcept;
     void free_released() noexcept;
     bool is_freeing_here() const;
     int traverse(visitproc visit, void* arg) const;
@@ -144,11 +159,10 @@ class MessageStore {
   private:
     friend class Message;
     void release(MessageData* data) noexcept;
+    void free_list(MessageData* first) noexcept;
 
     std::function<void()> request_freeing_;
-    tbb::spin_mutex mutex_; // guards the list that starts at with_objects_
-    MessageData* with_objects_ = nullptr;
-    std::atomic<MessageData*> released_{nullptr};
+    PerThread<MessageShard> shards_;
 };
 
 inline Message::Message(const Message& other) noexcept : data_(other.data_) {

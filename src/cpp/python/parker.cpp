@@ -88,8 +88,7 @@ void Parker::rearm() noexcept {
 }
 
 void Parker::spin(Ticks limit) const noexcept {
-    for (Ticks end = ticks() + limit; !woken() && ticks() < end;)
-        spin_pause();
+    spin_until(limit, [this] { return woken(); });
 }
 
 void Parker::sleep(Deadline deadline) noexcept {

@@ -7,20 +7,19 @@
 namespace pytbbobs {
 
 // Blocks, running no tasks, until `ready()`. False at the deadline. Raises on Ctrl-C and at exit.
-template <class Ready> bool await_condition(WaitList& list, Deadline deadline, Ready ready) {
+// It spins for the first `spin`, which takes no lock and is several times quicker than a wake-up.
+template <class Ready>
+bool await_condition(WaitList& list, Deadline deadline, Ready ready,
+                     Ticks spin = 60 * microsecond) {
     if (ready())
         return true;
     require_running();
-    Parker parker;
-    WaitList::Entry entry(list, parker);
-    {
-        Detached detached;
-        while (!ready()) {
-            if (stopped() || interrupt_pending())
-                break;
+    if (Detached detached; passed(deadline) || !spin_until(spin, ready)) {
+        Parker parker;
+        WaitList::Entry entry(list, parker);
+        while (!ready() && !stopped() && !interrupt_pending()) {
             if (passed(deadline))
                 return false;
-            parker.spin(60 * microsecond);
             parker.sleep(deadline);
             if (!ready())
                 poll_signals();

@@ -4,7 +4,7 @@
 
 namespace pytbbobs {
 
-void Notifier::notify() noexcept {
+[[gnu::noinline]] void Notifier::notify() noexcept {
     ++notifications;
     waiters.wake();
     if (PyObject* function = callback.exchange(nullptr))
@@ -14,6 +14,10 @@ void Notifier::notify() noexcept {
 
 [[gnu::noinline]] void Notifier::wait(std::uint64_t seen) {
     await_condition(waiters, std::nullopt, [&] { return notifications != seen; });
+}
+
+[[gnu::noinline]] bool Notifier::sleep(std::uint64_t seen, Deadline deadline) {
+    return await_condition(waiters, deadline, [&] { return notifications != seen; }, 0);
 }
 
 } // namespace pytbbobs

@@ -1,7 +1,7 @@
 // Tells a blocked thread, or an event loop, that something guarded by a lock has changed.
 //
-// The waiting side reads `notifications`, looks under the lock, and arms the notifier there. The
-// changing side disarms it under the lock, and calls notify() once it has let go.
+// The waiting side reads `notifications`, and arms the notifier before or while it looks under the
+// lock. The changing side calls notify_if_armed() once it has let go.
 #pragma once
 
 #include "python/parker.hpp"
@@ -9,14 +9,20 @@
 namespace pytbbobs {
 
 struct Notifier {
-    bool armed = false; // under the lock of whatever changes
+    std::atomic<bool> armed{false};
     WaitList waiters;
     std::atomic<PyObject*> callback{nullptr}; // borrowed, and called once
     std::atomic<std::uint64_t> notifications{0};
 
     void notify() noexcept;
+    void notify_if_armed() noexcept {
+        if (armed.load() && armed.exchange(false))
+            notify();
+    }
     // Blocks until `notifications` has moved on from `seen`. Raises on Ctrl-C and at exit.
     void wait(std::uint64_t seen);
+    // As wait(), without spinning first. False at the deadline.
+    bool sleep(std::uint64_t seen, Deadline deadline);
 };
 
 } // namespace pytbbobs

@@ -14,7 +14,7 @@ from pytbbobs._runtime.loops import AsyncioLoop, Loop
 
 class EventLoop:
     def __init__(self, consumers: Loop | None) -> None:
-        self._closed = False
+        self.closed = False
         self._stop = asyncio.Event()
         self.thread = None
         if consumers:
@@ -60,14 +60,11 @@ class EventLoop:
         function: Callable[..., Coroutine[Any, Any, None]],
         args: tuple[object, ...],
     ) -> None:
-        if not self._closed:
+        if not self.closed:
             self.loop.start_task(variables, function, args)
 
-    def is_closed(self) -> bool:
-        return self._closed
-
     def close(self) -> None:
-        self._closed = True
+        self.closed = True
         self.loop.call(self._stop.set if self.thread else self.loop.cancel_tasks)
 
     def read(

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
-from typing import Any, Generic, Self, TypeVar, cast, overload
+from typing import Any, Generic, Literal, Self, TypeVar, cast, overload
 
 from pytbbobs._arenas.arena import TaskArena
 from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints
@@ -99,7 +99,8 @@ class Pipeline(HasState, Generic[T]):
             `Constraints` give it a dedicated one on those CPUs.
         ordered: Whether results keep the source's order, or come as they are finished.
         max_in_flight: The most items between the source and the consumer. By default, four
-            times the stages' summed concurrency.
+            times the stages' summed concurrency. "auto" starts there, and holds up to 1,024
+            while items come quickly.
         progress: Whether to show a count of results while standard error is a terminal.
     """
 
@@ -108,7 +109,7 @@ class Pipeline(HasState, Generic[T]):
         source: Iterable[T] | AsyncIterable[T],
         arena: TaskArena | Constraints | None = None,
         ordered: bool = True,
-        max_in_flight: int | None = None,
+        max_in_flight: int | Literal["auto"] | None = None,
         *,
         progress: bool = False,
     ) -> None:
@@ -117,7 +118,12 @@ class Pipeline(HasState, Generic[T]):
         if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
             raise RuntimeError("the source is a generator that has been used up: make a new one")
         where = checked_where(arena)
-        if max_in_flight is not None:
+        if isinstance(max_in_flight, str):
+            if max_in_flight != "auto":
+                raise ValueError(
+                    f'max_in_flight must be a number, "auto" or None, not {max_in_flight!r}'
+                )
+        elif max_in_flight is not None:
             max_in_flight = checks.within("max_in_flight", max_in_flight, 1)
         plan = Plan(source, where, current_explicit_arena(), bool(ordered), max_in_flight)
         self._pytbbobs = _PipelineState(plan, progress)

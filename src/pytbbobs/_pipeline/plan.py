@@ -4,12 +4,23 @@ import contextvars
 import dataclasses
 import inspect
 from collections.abc import Callable
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from pytbbobs._arenas.private import Where, has_fixed_slots, slots_of
 from pytbbobs._arenas.state import ArenaState
 from pytbbobs._runtime.variables import copy_for_later_calls
+from pytbbobs._tasks.native import Native
 from pytbbobs.flow._errors import Failure
+
+
+LARGEST_AUTO_WINDOW = 1024
+
+
+class Window(NamedTuple):
+    """How many items one segment may hold. Between the two, that follows their rate."""
+
+    least: int
+    most: int
 
 
 @dataclasses.dataclass
@@ -37,7 +48,7 @@ class Plan:
     arena: Where | None
     enclosing_arena: ArenaState | None
     ordered: bool
-    max_in_flight: int | None
+    max_in_flight: int | Literal["auto"] | None
     stages: list[Stage] = dataclasses.field(default_factory=list)
     variables: contextvars.Context = dataclasses.field(default_factory=copy_for_later_calls)
 
@@ -50,8 +61,8 @@ class Plan:
     def concurrency_of(self, stage: Stage, default: int) -> int:
         return stage.concurrency or (slots_of(stage.arena) if stage.arena else default)
 
-    def tokens(self, default_concurrency: int) -> list[int]:
-        """How many items each segment may hold. flat_map and batch each start a new segment.
+    def windows(self, default_concurrency: int) -> list[Window]:
+        """One for each segment. flat_map and batch each start a new one.
 
         With one shared pool, the first segment could take it all and starve the rest.
         """
@@ -66,10 +77,28 @@ class Plan:
             weights[-1] += concurrency
             if stage.kind == "flat_map":
                 weights.append(concurrency)
-        window = self.max_in_flight or 4 * (summed or default_concurrency)
+        least = most = 4 * (summed or default_concurrency)
+        if self.max_in_flight == "auto":
+            most = max(least, LARGEST_AUTO_WINDOW)
+        elif self.max_in_flight:
+            least = most = self.max_in_flight
         if not any(weights):
             weights[0] = 1
-        return [max(1, window * weight // sum(weights)) for weight in weights]
+        return [
+            Window(*(max(1, total * weight // sum(weights)) for total in (least, most)))
+            for weight in weights
+        ]
+
+    def lets_consumer_run_stages(self) -> bool:
+        """Whether nothing says where the stages run, and all are plain Python calls."""
+        return (
+            self.ordered
+            and not (self.arena or self.enclosing_arena or self.threads_asked_for())
+            and not any(
+                stage.arena or stage.is_async or isinstance(stage.function, Native)
+                for stage in self.stages
+            )
+        )
 
     def length(self) -> int:
         """Raises TypeError unless the number of results is known in advance."""

@@ -1,6 +1,7 @@
 """One run of a pipeline: its graph, the thread that reads its source, and its end."""
 
 import dataclasses
+import sys
 import threading
 import time
 from collections.abc import AsyncGenerator, AsyncIterable, Generator, Iterable
@@ -9,11 +10,12 @@ from typing import TYPE_CHECKING, Any
 from pytbbobs import _core
 from pytbbobs._arenas import private
 from pytbbobs._arenas.arena import TaskArena, activate, public_arena
-from pytbbobs._arenas.constraints import automatic
+from pytbbobs._arenas.constraints import Constraints, automatic
 from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.state import ArenaState
+from pytbbobs._pipeline.async_stage import NOT_READY
 from pytbbobs._pipeline.plan import Plan, Stage
-from pytbbobs._pipeline.segment import END, NOT_READY, Segment
+from pytbbobs._pipeline.segment import Segment
 from pytbbobs.flow._body_nodes import start_source
 from pytbbobs.flow._graph import Graph
 
@@ -28,6 +30,14 @@ AFTER_BREAK: Timeouts = (1.0, 0.25)
 AFTER_INTERRUPT: Timeouts = (None, 0.03)
 IN_FULL: Timeouts = (None, 0.25)
 
+_END = object()
+
+
+def _is_in_event_loop() -> bool:
+    """There, a stage could not call asyncio.run()."""
+    asyncio = sys.modules.get("asyncio")
+    return bool(asyncio and asyncio._get_running_loop())
+
 
 class Run:
     def __init__(self, plan: Plan) -> None:
@@ -36,9 +46,9 @@ class Run:
         arena, default = self._choose_arena()
         self.graph = Graph(public_arena(arena), "pipeline")
         self._graph = self.graph._pytbbobs
-        self._graph.core.isolates_bodies = True
+        self._graph.core.is_pipeline = True
         self._arenas = {self._graph.arena}
-        self._generators: list[Generator[Any, None, None]] = []
+        self._stages: list[_core.Node] = []
         self._segments = self._build(default)
         self._loop: EventLoop | None = None
         self._reader: threading.Thread | None = None
@@ -81,31 +91,46 @@ class Run:
 
     def _build(self, default: int) -> list[Segment]:
         plan, graph = self._plan, self.graph
-        tokens = iter(plan.tokens(default))
+        windows = iter(plan.windows(default))
         shared = (plan.ordered, self._event_loop)
-        segments = [Segment(graph, next(tokens), *shared, plan.variables, name="source")]
+        segments = [Segment(graph, next(windows), *shared, plan.variables)]
         for stage in plan.stages:
             upstream = segments[-1]
             arena = self._arena_of(stage)
             self._arenas.add(arena or self._graph.arena)
-            name = stage.name
             if stage.kind != "batch":
-                node = upstream.add(stage, plan.concurrency_of(stage, default), arena)
+                self._stages.append(upstream.add(stage, plan.concurrency_of(stage, default), arena))
                 if stage.kind != "flat_map":
                     continue
-                name = f"{node.public.name} (reading)"
             segment = Segment(
-                graph, next(tokens), *shared, stage.variables, name=name, stage=stage, arena=arena
+                graph,
+                next(windows),
+                *shared,
+                stage.variables,
+                upstream=upstream,
+                stage=stage,
+                arena=arena,
             )
-            self._generators.append(
-                segment.batches(upstream, stage.batch_size)
-                if stage.kind == "batch"
-                else segment.expansions(upstream, node)
-            )
+            self._stages.append(segment.input)
             upstream.finish(segment)
             segments.append(segment)
         segments[-1].finish(None)
         return segments
+
+    def _consumer(self) -> _core.Consumer:
+        plan = self._plan
+        # A signal handler's exception, raised inside a stage, would pass for that item's failure.
+        hides_signals = threading.current_thread() is threading.main_thread() and any(
+            stage.on_error for stage in plan.stages
+        )
+        runs_stages = (
+            plan.lets_consumer_run_stages()
+            and self._graph.arena.settings.constraints == Constraints()
+            and not (self._loop or hides_signals or _is_in_event_loop())
+        )
+        stages = self._stages if runs_stages else []
+        with self._graph.lock:
+            return _core.add_consumer(self._segments[0].input, self._segments[-1].output, stages)
 
     def _event_loop(self) -> "EventLoop":
         assert self._loop
@@ -127,8 +152,8 @@ class Run:
                 from pytbbobs._pipeline.event_loop import EventLoop
 
                 self._loop = EventLoop(loop)
-            for segment, generator in zip(self._segments[1:], self._generators, strict=True):
-                segment.input.start(generator)
+            for segment in self._segments[1:]:
+                segment.input.start(None)
             if is_async:
                 first.input.start(self._event_loop().read(source, NOT_READY, first.wake))
             elif type(source) in (list, tuple, range):
@@ -153,7 +178,7 @@ class Run:
         try:
             iterator = iter(self._plan.source)
         except BaseException as exception:
-            first.failure = exception
+            first.input.fail_at_end(exception)
             first.head.fail(None, exception)
             return
         try:
@@ -163,10 +188,10 @@ class Run:
                 iterator.close()
 
     def results(self) -> Generator[Any, None, None]:
-        last, timeouts = self._segments[-1], IN_FULL
+        timeouts = IN_FULL
         try:
             self._start(None)
-            yield from last.output
+            yield from self._consumer()
             self._finish()
         except GeneratorExit:
             timeouts = AFTER_BREAK
@@ -184,7 +209,7 @@ class Run:
     async def async_results(self) -> AsyncGenerator[Any, None]:
         from pytbbobs._runtime.loops import running_loop
 
-        last, loop = self._segments[-1], running_loop()
+        last, loop = self._segments[-1].output, running_loop()
         ready = loop.semaphore(0)
 
         def wake() -> None:
@@ -194,7 +219,7 @@ class Run:
         try:
             self._start(loop)
             turn_ends = 0.0
-            while (item := last.poll(wake)) is not END:
+            while (item := last.poll(NOT_READY, _END, wake)) is not _END:
                 if item is NOT_READY:
                     await ready.acquire()
                     continue
@@ -209,13 +234,11 @@ class Run:
             await self.wait_async(AFTER_FAILURE)
 
     def _finish(self) -> None:
-        """The output has ended: because all is done, or after a failure or a cancellation."""
+        """The output has ended: because all is done, or after a cancellation."""
         if self.graph.is_cancelled():
             for exception in self.graph.errors:
                 if not isinstance(exception, Exception):
                     raise exception
-        elif (failure := self._segments[-1].failure) is not None:
-            raise failure
         else:
             self.close(cancel=False)
 
@@ -241,9 +264,7 @@ class Run:
         try:
             self._held.clear()
             for segment in self._segments:
-                segment.output.discard()
-            for generator in self._generators:
-                generator.close()
+                segment.discard()
         finally:
             for arena in self._private:
                 arena.end_threads()

@@ -1,16 +1,12 @@
 """Nodes that hold messages."""
 
-import itertools
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from pytbbobs import _core
 from pytbbobs._runtime import checks
-from pytbbobs.flow._errors import SequenceGapWarning
 from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._keyed import keyed_port
 from pytbbobs.flow._node import EMPTY, BufferingNode, init_node, set_ports
-from pytbbobs.flow._node_state import NodeState
 from pytbbobs.flow._rank import rank
 
 T = TypeVar("T")
@@ -49,37 +45,13 @@ class PriorityQueueNode(BufferingNode[T, T]):
             checks.function("key", key)
         state = init_node(self, graph, "priority queue", name)
         state.reservable = True
-        port = state.build(state.graph.core.add_priority_queue).input(0)
-        arrivals = itertools.count()
-
-        def put(message: T) -> int:
-            ranked = rank(message if key is None else key(message))
-            return port.put_keyed(message, next(arrivals), ranked)
-
-        set_ports(self, inputs=[keyed_port(self, put)])
+        state.build(state.graph.core.add_priority_queue)
+        set_ports(self, inputs=[keyed_port(self, rank if key is None else lambda m: rank(key(m)))])
 
 
-class _GapWarner:
-    """Warns, once for each number, when a wait ends with a sequencer held up by it."""
-
-    def __init__(self, node: NodeState) -> None:
-        self._node = node
-        self._warned_of: int | None = None
-        node.graph.after_wait.append(self._check)
-
-    def _check(self) -> None:
-        gap = self._node.cores[0].gap()
-        if gap is not None and gap != self._warned_of:
-            self._warned_of = gap
-            checks.warn(
-                SequenceGapWarning(
-                    f"sequencer {self._node.label!r} is holding {self._node.stats().queued} "
-                    f"messages because number {gap} is missing: send it, or a placeholder for it"
-                )
-            )
-
-    def reset(self) -> None:
-        self._warned_of = None
+def _checked_sequence_number(key: object, highest: int) -> int:
+    remedy = " (number the messages 0, 1, 2, ... with enumerate)"
+    return checks.within("a sequence number", key, 0, highest, remedy)
 
 
 class SequencerNode(BufferingNode[T, T]):
@@ -95,19 +67,8 @@ class SequencerNode(BufferingNode[T, T]):
         state.drop_remedy = (
             "each sequence number can be used once, or else a successor refused a failure"
         )
-        core = state.build(state.graph.core.add_sequencer)
-        port = core.input(0)
-
-        def put(message: T) -> int:
-            number = checks.integer("a sequence number", key(message))
-            if not 0 <= number < _core.SEQUENCE_WINDOW:
-                highest = core.next_in_sequence() + _core.SEQUENCE_WINDOW - 1
-                remedy = " (number the messages 0, 1, 2, ... with enumerate)"
-                checks.within("a sequence number", number, 0, highest, remedy)
-            return port.put_keyed(message, number, b"")
-
-        set_ports(self, inputs=[keyed_port(self, put)])
-        state.kind_state = _GapWarner(state)
+        state.build(state.graph.core.add_sequencer, _checked_sequence_number)
+        set_ports(self, inputs=[keyed_port(self, key)])
 
 
 class OverwriteNode(BufferingNode[T, T]):

@@ -1,5 +1,7 @@
 """The edges that oneTBB would accept, and then hang on or never use."""
 
+from collections.abc import Callable, Iterator
+
 from pytbbobs.flow._node_state import InputState, NodeState, OutputState
 
 _LONGEST_CHAIN = 500
@@ -43,8 +45,7 @@ def check_new_edge(start: OutputState, end: InputState) -> None:
             "a reserving join: give each port a buffer of its own"
         )
     if source.reservable and all(
-        any(feed.node.never_runs_out for feed in [*port.sources, *([start] * (port is end))])
-        for port in target.inputs
+        port.endless_sources or (port is end and source.never_runs_out) for port in target.inputs
     ):
         raise ValueError(
             f"every port of {target!r} would be fed by a node that keeps its value, so it would "
@@ -53,21 +54,42 @@ def check_new_edge(start: OutputState, end: InputState) -> None:
 
 
 def _closes_bodiless_cycle(start: OutputState, end: InputState) -> bool:
-    if start is start.node.errors or not any(port.passes_on for port in start.node.inputs):
+    """Searches from both ends in turn, so that the cost is that of the smaller side."""
+    if start is start.node.errors or not end.passes_on:
         return False
-    if end.node is not start.node and not any(port.sources for port in start.node.inputs):
+    if not any(port.passes_on for port in start.node.inputs):
         return False
-    reached, waiting = {end}, [end]
+    onwards, backwards = _reached(end.node, _successors), _reached(start.node, _predecessors)
+    return any(
+        ahead is start.node or behind is end.node
+        for ahead, behind in zip(onwards, backwards, strict=False)
+    )
+
+
+def _reached(
+    first: NodeState, neighbours: Callable[[NodeState], Iterator[NodeState | None]]
+) -> Iterator[NodeState | None]:
+    """Gives one answer for each edge that it looks at."""
+    yield first
+    seen, waiting = {first}, [first]
     while waiting:
-        port = waiting.pop()
-        if not port.passes_on:
-            continue
-        if port.node is start.node:
-            return True
-        for output in port.node.outputs:
-            waiting += [target for target in output.targets if target not in reached]
-            reached.update(output.targets)
-    return False
+        for node in neighbours(waiting.pop()):
+            yield node
+            if node and node not in seen:
+                seen.add(node)
+                waiting.append(node)
+
+
+def _successors(node: NodeState) -> Iterator[NodeState | None]:
+    for output in node.outputs:
+        for target in output.targets:
+            yield target.node if target.passes_on else None
+
+
+def _predecessors(node: NodeState) -> Iterator[NodeState | None]:
+    for port in node.inputs:
+        for source in port.sources if port.passes_on else ():
+            yield None if source is source.node.errors else source.node
 
 
 def _chain(source: NodeState, target: NodeState) -> int:

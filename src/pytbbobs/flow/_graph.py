@@ -102,7 +102,7 @@ class Graph(HasState):
         """Empties the nodes, and makes a cancelled graph usable again.
 
         The graph moves to `arena`, or else to the explicit arena that the caller is in, or else
-        arena_spans. Raises GraphStateError if it is running; a cancelled graph is waited for.
+        stays. Raises GraphStateError if it is running; a cancelled graph is waited for.
         """
         state = self._pytbbobs
         where = checked_where(arena)

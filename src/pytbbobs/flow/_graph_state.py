@@ -2,7 +2,6 @@
 
 import contextvars
 import threading
-from collections.abc import Callable
 from typing import Any, Protocol
 
 from pytbbobs import _core
@@ -22,6 +21,7 @@ class GraphMember(Protocol):
     def reset(self, clear_edges: bool) -> None: ...
     def stats(self) -> NodeStats: ...
     def warn_of_drops(self) -> None: ...
+    def warn_of_gap(self, number: int) -> None: ...
     def describe(self) -> dict[str, Any]: ...
 
 
@@ -31,8 +31,8 @@ class GraphState:
         self.public, self.arena = public, arena
         self.lock = threading.RLock()  # guards the structure, the reservations, and reset
         self.nodes: dict[str, GraphMember] = {}
+        self.nodes_by_id: dict[int, GraphMember] = {}  # under each of their cores
         self.edges: dict[object, list[str]] = {}  # as traces store them
-        self.after_wait: list[Callable[[], None]] = []
         self.failures = self._new_failures()
         self.async_reservations = 0
         self._name_counts: dict[str, int] = {}
@@ -142,16 +142,15 @@ class GraphState:
             )
 
     def warn_of_drops(self) -> None:
-        if self.core.take_new_drop():
-            for node in list(self.nodes.values()):
-                node.warn_of_drops()
+        for node in self.core.take_first_drops():
+            self.nodes_by_id[node].warn_of_drops()
 
     def finish_wait(self) -> None:
         self.failures.raise_first()
         self.warn_of_drops()
         if not self.core.cancelled():
-            for check in self.after_wait:
-                check()
+            for node, number in self.core.find_gaps():
+                self.nodes_by_id[node].warn_of_gap(number)
 
     def stats(self) -> Stats:
         return Stats(node.stats() for node in list(self.nodes.values()) if node.cores)

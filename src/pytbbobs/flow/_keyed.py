@@ -3,33 +3,23 @@
 from collections.abc import Callable
 from typing import Any
 
-from pytbbobs import _core
 from pytbbobs.flow._node import InputPort, Node
 
 
-def keyed_port(node: Node[Any, Any], put: Callable[[Any], int], name: str = "") -> InputPort[Any]:
-    """`put` computes the key, and offers the message to the node.
-
-    try_put calls it directly. Edges lead to a serial body that calls it, since their messages
-    may arrive on a thread that holds a lock.
-    """
+def keyed_port(
+    node: Node[Any, Any], key_of: Callable[[Any], object], index: int = 0, name: str = ""
+) -> InputPort[Any]:
+    """try_put computes the key itself. Edges lead to a serial body that does."""
     state = node._pytbbobs
-    main, graph = state.cores[0], state.graph.core
+    main = state.cores[0]
+    port = state.build(state.graph.core.add_keyed_port, state.settings(1), main, index, key_of)
 
-    def put_from_edge(message: object) -> None:
-        if not put(message) & _core.ACCEPTED:
-            main.count_drop()
-
-    def put_from_caller(message: object) -> int:
-        _core.require_running()
-        if graph.cancelled():
-            return _core.CANCELLED
+    def put(message: object) -> int:
         try:
-            return put(message)
+            return port.put(message)
         except Exception as exception:
             main.count_failure()
             state.add_note(exception, "node")
             raise
 
-    stage = state.build(graph.add_call, state.settings(1), put_from_edge, _core.Style.consume)
-    return InputPort(node, stage.input(0), name, put=put_from_caller)
+    return InputPort(node, port.input(0), name, put=put)

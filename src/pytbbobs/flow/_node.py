@@ -229,6 +229,7 @@ def make_edge(source: Node[Any, T] | OutputPort[T], target: Node[T, Any] | Input
     with graph.lock:
         check_new_edge(start, end)
         start.targets[end] = end.sources[start] = None
+        end.endless_sources += start.node.never_runs_out
         graph.edges[start, end] = [start.node.label, start.name, end.node.label, end.name]
         graph.core.connect(start.core, end.core)
 
@@ -243,4 +244,5 @@ def remove_edge(source: Node[Any, T] | OutputPort[T], target: Node[T, Any] | Inp
         if end not in start.targets:
             raise ValueError(f"there is no edge from {output!r} to {input_!r}")
         del graph.edges[start, end], start.targets[end], end.sources[start]
+        end.endless_sources -= start.node.never_runs_out
         graph.core.disconnect(start.core, end.core)

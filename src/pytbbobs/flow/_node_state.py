@@ -9,7 +9,7 @@ from pytbbobs._arenas.state import ArenaState
 from pytbbobs._runtime import checks
 from pytbbobs._runtime.failures import add_note
 from pytbbobs._runtime.variables import copy_for_later_calls
-from pytbbobs.flow._errors import DroppedMessageWarning, Failure
+from pytbbobs.flow._errors import DroppedMessageWarning, Failure, SequenceGapWarning
 from pytbbobs.flow._graph_state import GraphState
 from pytbbobs.flow._stats import NodeStats
 
@@ -28,6 +28,7 @@ class InputState:
         self.node, self.core, self.name, self.put = node, core, name, put
         self.passes_on = passes_on  # to the node's outputs, with no task in between
         self.sources: dict[OutputState, None] = {}
+        self.endless_sources = 0  # those of them that never run out
 
 
 class OutputState:
@@ -58,7 +59,7 @@ class NodeState:
         self.errors: OutputState | None = None
         self.errors_port: Any = None
         self.on_failure = self._fail  # a pipeline has its own
-        self._warned_of_drops = False
+        self._warned_of_gap: int | None = None
         self.label = graph.add(self, name)
 
     def __repr__(self) -> str:
@@ -68,6 +69,7 @@ class NodeState:
         with self.graph.lock:
             core = add(*arguments)
             self.cores.append(core)
+            self.graph.nodes_by_id[core.id] = self
             return core
 
     def settings(
@@ -103,7 +105,9 @@ class NodeState:
             for source in self._all_outputs():
                 for target in source.targets:
                     target.sources.clear()
+                    target.endless_sources = 0
                 source.targets.clear()
+        self._warned_of_gap = None
         if self.kind_state:
             self.kind_state.reset()
 
@@ -117,13 +121,21 @@ class NodeState:
         return NodeStats(self.label, counters[0][0], failures, dropped, queued, most, busy)
 
     def warn_of_drops(self) -> None:
-        if self.cores and not self._warned_of_drops and self.stats().dropped:
-            self._warned_of_drops = True
-            targets = {t.node.label: None for port in self._all_outputs() for t in port.targets}
+        targets = {t.node.label: None for port in self._all_outputs() for t in port.targets}
+        checks.warn(
+            DroppedMessageWarning(
+                f"node {self.label!r} (successors: {list(targets)}) dropped a message: "
+                f"{self.drop_remedy}. Graph.stats() counts the drops"
+            )
+        )
+
+    def warn_of_gap(self, number: int) -> None:
+        if number != self._warned_of_gap:
+            self._warned_of_gap = number
             checks.warn(
-                DroppedMessageWarning(
-                    f"node {self.label!r} (successors: {list(targets)}) dropped a message: "
-                    f"{self.drop_remedy}. Graph.stats() counts the drops"
+                SequenceGapWarning(
+                    f"sequencer {self.label!r} is holding {self.stats().queued} messages because "
+                    f"number {number} is missing: send it, or a placeholder for it"
                 )
             )
 

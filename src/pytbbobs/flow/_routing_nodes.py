@@ -1,7 +1,5 @@
 """Nodes that route, limit, combine and group messages."""
 
-import itertools
-import threading
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Literal, TypeVar
 
@@ -58,35 +56,6 @@ def _numbered_inputs(node: Node[Any, Any], count: int) -> tuple[InputPort[Any], 
     return tuple(InputPort(node, core.input(i), str(i), passes_on=True) for i in range(count))
 
 
-class _KeyTags:
-    """oneTBB matches numbers; this gives equal keys the same one until all ports have it."""
-
-    def __init__(self, join: _core.Node, ports: int) -> None:
-        self._join, self._ports = join, ports
-        self._tags = itertools.count()
-        self._lock = threading.RLock()  # guards _unmatched
-        self._unmatched: dict[Hashable, tuple[int, set[int]]] = {}
-
-    def put_for(self, index: int, key_of: Key) -> Callable[[Any], int]:
-        port = self._join.input(index)
-
-        def put(message: object) -> int:
-            key = key_of(message)
-            with self._lock:
-                tag, arrived = self._unmatched.setdefault(key, (next(self._tags), set()))
-                if index in arrived:
-                    return 0
-                if len(arrived) + 1 == self._ports:
-                    del self._unmatched[key]
-                arrived.add(index)
-            return port.put_keyed(message, tag, b"")
-
-        return put
-
-    def reset(self) -> None:
-        self._unmatched = {}
-
-
 class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
     """Sends a tuple of one message from each of its `n` inputs, at most 10.
 
@@ -105,7 +74,7 @@ class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
         name: str | None = None,
     ) -> None:
         n = checks.within("the number of ports", n, 1, _core.MAX_JOIN_PORTS)
-        checks.one_of("policy", policy, _core.JoinPolicy.__members__)
+        checks.one_of("policy", policy, ("queueing", "reserving", "key_matching"))
         keys = [] if key is None else list(key) if isinstance(key, Sequence) else [key] * n
         if key is not None and policy == "reserving":
             raise ValueError("a reserving join takes no key")
@@ -119,16 +88,13 @@ class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
         state.reservable = False
         state.detail = policy.replace("_", " ")
         state.reserves = policy == "reserving"
-        state.build(state.graph.core.add_join, _core.JoinPolicy[policy], n)
         if not keys:
+            state.build(state.graph.core.add_join, state.reserves, n)
             set_ports(self, inputs=_numbered_inputs(self, n))
             return
         state.drop_remedy = "a port holds one message for each key, or else a successor refused"
-        tags = state.kind_state = _KeyTags(state.cores[0], n)
-        puts = (tags.put_for(index, function) for index, function in enumerate(keys))
-        set_ports(
-            self, inputs=[keyed_port(self, put, str(index)) for index, put in enumerate(puts)]
-        )
+        state.build(state.graph.core.add_keyed_join, n)
+        set_ports(self, inputs=[keyed_port(self, key, i, str(i)) for i, key in enumerate(keys)])
 
 
 class SplitNode(Node[Sequence[Any], Any]):

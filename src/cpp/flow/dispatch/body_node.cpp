@@ -4,13 +4,24 @@
 
 namespace pytbbobs {
 
+namespace {
+
+std::uint32_t limit_for(std::size_t concurrency) {
+    return concurrency && concurrency < INT32_MAX ? static_cast<std::uint32_t>(concurrency)
+                                                  : INT32_MAX;
+}
+
+} // namespace
+
 BodyNode::BodyNode(Graph& graph, const BodySettings& settings, bool needs_python,
                    Output::Delivery delivery)
-    : Node(graph), ready_queue(graph.ready_queue(settings.arena)),
-      limit(settings.concurrency ? settings.concurrency : SIZE_MAX), priority(settings.priority),
+    : Node(graph), ready_queues(graph.ready_queues(settings.arena)),
+      limit(limit_for(settings.concurrency)), priority(settings.priority),
       rejects(settings.rejecting), needs_python(needs_python),
       variables(graph.keep(settings.variables)), output(*this, delivery),
-      on_failure_(graph.keep(settings.on_failure)) {}
+      on_failure_(graph.keep(settings.on_failure)) {
+    graph.note_priority(priority);
+}
 
 BodyNode::Outcome BodyNode::deliver(Item& item) {
     output.send(graph.store.share(std::move(item)));
@@ -42,45 +53,64 @@ BodyNode::Outcome BodyNode::deliver(Item& item) {
     }
 }
 
-ReadyQueue* QueueingNode::own_queue() const {
-    Graph::Deferral* deferral = Graph::Deferral::of(graph);
-    return deferral ? deferral->own_queue : nullptr;
+[[gnu::noinline]] bool BodyNode::unshare(Item& item) {
+    Item shared = std::move(item);
+    Ref object = shared.to_python();
+    bool made = static_cast<bool>(object);
+    if (made)
+        item = Item(std::move(object));
+    item.position = shared.position;
+    Graph::Deferral frees_later(graph);
+    shared.clear();
+    return made;
+}
+
+[[gnu::noinline]] void NodeLock::list() {
+    if (runner_ && &runner_->queue.all == &node_.ready_queues)
+        runner_->queue.push(node_, runner_->now());
+    else
+        node_.ready_queues.announce(node_);
 }
 
 bool QueueingNode::offer(const Message& message) {
-    QueueLock lock(graph, own_queue());
-    if (rejects && running + queue_.size() >= limit)
+    NodeLock lock(*this, Graph::Deferral::runner_of(graph));
+    if (rejects && running + queue_.size() + withheld_ >= limit)
         return false;
-    push(Item(message), lock);
+    accept(Item(message));
     return true;
 }
 
-void QueueingNode::push(Item&& item, QueueLock& lock) {
-    queue_.push(std::move(item));
-    counters.queued.add_locked(1);
-    counters.max_queued.raise_to(counters.queued.get());
-    lock.update(*this);
+void QueueingNode::accept(Item&& item) {
+    if (!graph.has_priorities() || !Output::is_sending())
+        return enqueue(std::move(item));
+    ++withheld_;
+    Output::withhold(*this, std::move(item));
 }
 
-void BodyNode::reoffer_refused() {
-    Graph::Deferral deferral(graph);
-    inputs[0]->reoffer_refused();
+void QueueingNode::publish(Item&& item, BodyRunner* runner) {
+    NodeLock lock(*this, runner);
+    --withheld_;
+    enqueue(std::move(item));
+}
+
+void QueueingNode::push(Item&& item, BodyRunner* runner) {
+    NodeLock lock(*this, runner);
+    enqueue(std::move(item));
 }
 
 void QueueingNode::discard(std::vector<Item>& discarded) {
     queue_.move_into(discarded);
-    counters.queued.set(0);
+    count_queue();
 }
 
 void SourceNode::start(Ref iterator, std::optional<Counting> counting) {
     Graph::Call call(graph);
-    QueueLock lock(graph);
+    NodeLock lock(*this);
     if (state_ != State::unstarted)
         return;
     iterator_ = std::move(iterator);
     counting_ = counting;
-    state_ = State::open;
-    lock.update(*this);
+    set_state(State::open);
 }
 
 BodyNode::Outcome SourceNode::read(Item& item, BodyRunner& runner) {
@@ -104,24 +134,23 @@ BodyNode::Outcome SourceNode::read(Item& item, BodyRunner& runner) {
     return Outcome::end;
 }
 
-void SourceNode::finish(Outcome outcome, Item&, QueueLock&) {
-    if (outcome == Outcome::end)
-        state_ = State::ended;
-    else if (outcome == Outcome::pause && !resumed_ && state_ == State::open)
-        state_ = State::paused;
+bool SourceNode::finish(Outcome outcome, Item&) {
+    bool pauses = outcome == Outcome::pause && !resumed_ && state_ == State::open;
+    set_state(outcome == Outcome::end ? State::ended : pauses ? State::paused : state_);
+    return state_ == State::ended;
 }
 
-void SourceNode::resume(QueueLock& lock) {
+void SourceNode::resume(BodyRunner* runner) {
+    NodeLock lock(*this, runner);
     resumed_ = true;
     if (state_ == State::paused)
-        state_ = State::open;
-    lock.update(*this);
+        set_state(State::open);
 }
 
 void SourceNode::reset(std::vector<Item>& discarded) {
     if (iterator_)
         discarded.emplace_back(std::move(iterator_));
-    state_ = State::unstarted;
+    set_state(State::unstarted);
 }
 
 int SourceNode::traverse(visitproc visit, void* arg) const {

@@ -1,5 +1,5 @@
-// The bases of nodes that have a body. A subclass supplies run(); a BodyRunner decides when it is
-// called, and passes on the result.
+// The bases of nodes that have a body. A subclass supplies run(); a RunnerTask decides when it is
+// called, and a BodyRunner calls it and passes on the result.
 #pragma once
 
 #include "flow/dispatch/ring_buffer.hpp"
@@ -7,10 +7,12 @@
 
 namespace pytbbobs {
 
+class QueueingNode;
+
 struct BodySettings {
     std::shared_ptr<Arena> arena; // null for the graph's
     std::size_t concurrency;      // zero for unlimited
-    int priority;
+    int priority;                 // negative for a source
     bool rejecting;
     Ref variables; // the contextvars.Context of the code that built the node
     // Takes the message and the exception. In a pipeline it returns the exception to pass on, or
@@ -18,8 +20,26 @@ struct BodySettings {
     Ref on_failure;
 };
 
+// Where an Item can go without being shared.
+class ItemReceiver {
+  public:
+    // A `runner` is about to look at its ready queue, so that needs no task yet.
+    virtual void push(Item&& item, BodyRunner* runner) = 0;
+    QueueingNode* queueing_node = nullptr; // if it is one
+
+  protected:
+    ~ItemReceiver() = default;
+};
+
 class BodyNode : public Node {
   public:
+    // The node's lock guards the three after it, and the subclass's messages. They come first, so
+    // that they share the counters' cache line.
+    tbb::spin_mutex mutex;
+    std::uint32_t running = 0;
+    std::uint32_t available = 0; // messages that could be taken, up to `limit`
+    std::uint32_t entries = 0;   // in ready queues
+
     // `pause` and `end` are for nodes that make their own messages.
     enum class Outcome { done, pause, end };
 
@@ -32,21 +52,31 @@ class BodyNode : public Node {
     // For an output that cannot go straight into one successor's queue.
     virtual Outcome deliver(Item& item);
     virtual bool is_sink() const { return !output.connected(); }
-    void reoffer_refused();
-
-    // These are called under the queue lock.
-    virtual bool has_work() const = 0;
     virtual bool will_attach() const { return needs_python; }
+    // For a source whose finish() was true.
+    virtual void on_exhausted(BodyRunner*) {}
+
+    // These are called under the lock.
     virtual Item take() = 0;
-    virtual void finish(Outcome, Item& /*output*/, QueueLock&) {} // for sources
+    // For sources. True if no message will follow this output.
+    virtual bool finish(Outcome, Item& /*output*/) { return false; }
     virtual void discard(std::vector<Item>& discarded) = 0;
-    bool can_run() const { return running < limit && has_work(); }
+    bool can_run() const { return available > 0 && running < limit; }
+    // There is an entry for each message that could start now, up to one for each thread.
+    bool lacks_entry() const {
+        return entries < available && entries + running < limit &&
+               std::cmp_less(entries, ready_queues.arena->slots);
+    }
 
     // Hands the pending Python exception to the failure handler, and replaces the item.
     void fail(Item& item);
+    // False, with the error indicator set, if the item cannot be made to hold an object.
+    bool make_object(Item& item) {
+        return item.kind() == Item::Kind::shared ? unshare(item) : item.materialize();
+    }
 
-    ReadyQueue& ready_queue;
-    const std::size_t limit;
+    ReadyQueues& ready_queues;
+    const std::uint32_t limit;
     const int priority;
     const bool rejects;
     const bool needs_python;
@@ -56,12 +86,32 @@ class BodyNode : public Node {
     // stages.
     ItemReceiver* segment_output = nullptr;
 
-    // Under the queue lock.
-    std::size_t running = 0;
-    bool in_ready_queue = false;
+  private:
+    bool unshare(Item& item);
+
+    PyObject* const on_failure_;
+};
+
+// Holds a body node's lock. On release, it lists the node as ready if that is due.
+class NodeLock {
+  public:
+    explicit NodeLock(BodyNode& node, BodyRunner* runner = nullptr) : node_(node), runner_(runner) {
+        node.mutex.lock();
+    }
+    ~NodeLock() {
+        bool due = node_.lacks_entry();
+        node_.entries += due;
+        node_.mutex.unlock();
+        if (due)
+            list();
+    }
+    NodeLock(const NodeLock&) = delete;
 
   private:
-    PyObject* const on_failure_;
+    void list();
+
+    BodyNode& node_;
+    BodyRunner* const runner_;
 };
 
 // Runs its body on each message that it is sent.
@@ -74,21 +124,43 @@ class QueueingNode : public BodyNode, public Input, public ItemReceiver {
 
     bool offer(const Message& message) override;
     ItemReceiver* item_receiver() override { return rejects ? nullptr : this; }
-    void push(Item&& item, QueueLock& lock) final;
+    void push(Item&& item, BodyRunner* runner) final;
+    // Ends the delay that offer() puts on a message in a graph with priorities.
+    void publish(Item&& item, BodyRunner* runner);
 
-    bool has_work() const final { return !queue_.empty(); }
-    Item take() final {
-        counters.queued.add_locked(-1);
-        return queue_.pop();
+    // Counts a call as running, for a message in hand, unless it would have to queue.
+    bool try_start() {
+        std::lock_guard lock(mutex);
+        return available == 0 && running < limit && ++running;
     }
 
+    // These are called under the lock.
+    void enqueue(Item&& item) {
+        queue_.push(std::move(item));
+        counters.max_queued.raise_to(count_queue());
+    }
+    Item take() final {
+        Item item = queue_.pop();
+        count_queue();
+        return item;
+    }
+    std::uint64_t next_position() const { return queue_[0].position; }
     void discard(std::vector<Item>& discarded) final;
 
   protected:
-    ReadyQueue* own_queue() const;
+    // Under the lock, within a send.
+    void accept(Item&& item);
 
   private:
+    std::int64_t count_queue() {
+        available = static_cast<std::uint32_t>(std::min<std::size_t>(queue_.size(), limit));
+        auto size = static_cast<std::int64_t>(queue_.size());
+        counters.queued.set(size);
+        return size;
+    }
+
     RingBuffer queue_;
+    std::size_t withheld_ = 0; // accepted, and not yet published
 };
 
 // Makes its own messages, one at a time.
@@ -103,17 +175,20 @@ class SourceNode : public BodyNode {
         : BodyNode(graph, settings, false, Output::Delivery::to_any) {}
     // Does nothing if the node has been started since the last reset.
     void start(Ref iterator, std::optional<Counting> counting);
+    // Ends a pause, even one that the running body is only about to report.
+    void resume(BodyRunner* runner);
+    bool is_paused() {
+        std::lock_guard lock(mutex);
+        return state_ == State::paused;
+    }
 
-    bool has_work() const override { return state_ == State::open; }
     bool will_attach() const final { return !counting_; }
     Item take() final {
         resumed_ = false;
         return {};
     }
-    void finish(Outcome outcome, Item& output, QueueLock& lock) override;
-    void discard(std::vector<Item>&) final { state_ = State::ended; }
-    // Ends a pause, even one that the running body is only about to report.
-    void resume(QueueLock& lock);
+    bool finish(Outcome outcome, Item& output) override;
+    void discard(std::vector<Item>&) final { set_state(State::ended); }
 
     void reset(std::vector<Item>& discarded) override;
     int traverse(visitproc visit, void* arg) const override;
@@ -122,35 +197,19 @@ class SourceNode : public BodyNode {
     enum class State { unstarted, open, paused, ended };
     Outcome read(Item& item, BodyRunner& runner);
 
-    State state_ = State::unstarted;
+    // These are called under the lock.
+    virtual bool has_room() { return true; }
+    State state() const { return state_; }
+    void set_state(State state) {
+        state_ = state;
+        available = state == State::open && has_room();
+    }
 
   private:
+    State state_ = State::unstarted;
     bool resumed_ = false;
     Ref iterator_;
     std::optional<Counting> counting_;
 };
-
-inline void QueueLock::request_runner(ReadyQueue& ready_queue) {
-    if (!std::exchange(ready_queue.has_pending_task, true))
-        requested_[request_count_++] = &ready_queue;
-}
-
-inline void QueueLock::update(BodyNode& node) {
-    if (node.in_ready_queue || !node.can_run())
-        return;
-    node.in_ready_queue = true;
-    auto& ready = node.ready_queue.ready;
-    // The latest of equals runs first, so a message moves on while it is still in the cache.
-    // Sources have the lowest priority, and take turns.
-    auto place = ready.end();
-    while (place != ready.begin() && (place[-1]->priority > node.priority || node.priority < 0))
-        --place;
-    if (place == ready.end())
-        ready.push_back(&node);
-    else
-        ready.insert(place, &node);
-    if (&node.ready_queue != own_queue_)
-        request_runner(node.ready_queue);
-}
 
 } // namespace pytbbobs

@@ -1,4 +1,5 @@
-// The oneTBB task that runs the bodies in a ReadyQueue, whose header explains the scheme.
+// Calls bodies on one thread, one after another, and keeps the GIL and the context in between.
+// Its user chooses the nodes: a RunnerTask, or a pipeline's consumer.
 #pragma once
 
 #include "flow/dispatch/body_node.hpp"
@@ -8,52 +9,85 @@ namespace pytbbobs {
 
 class BodyRunner {
   public:
-    // Gives oneTBB the queue's pending task.
-    static void spawn_for(Graph& graph, ReadyQueue& ready_queue);
+    // `python` is null for a caller, which is attached throughout.
+    BodyRunner(ReadyQueue& queue, ThreadContext& thread, LazyAttach* python,
+               ContextScope& variables)
+        : queue(queue), graph_(queue.all.graph), thread_(thread), python_(python),
+          variables_(variables) {}
 
     // For bodies. False once the library has stopped.
-    bool attach() { return python_ ? static_cast<bool>(*python_) : attach_now(); }
+    bool attach() { return !python_ || (*python_ ? static_cast<bool>(**python_) : attach_now()); }
     void detach() {
         variables_.leave();
-        python_.reset();
+        if (python_)
+            python_->reset();
     }
     bool enter(PyObject* variables) { return variables_.enter(variables); }
+    bool is_caller() const { return !python_; }
+
+    // Runs a node that has been counted as running, and counts it off. If an output is left in
+    // `item`, returns the one place that it is to go. It has been sent along the edges otherwise.
+    ItemReceiver* run(BodyNode& node, Item& item);
+
+    // When the last body ended, which is when the next is taken to start.
+    Ticks now() const { return now_; }
+    Ticks last_duration() const { return last_duration_; }
+    void restart_clock() { now_ = ticks(); }
+
+    ReadyQueue& queue;
 
   private:
-    BodyRunner(Graph& graph, ReadyQueue& ready_queue, LazyAttach& python)
-        : graph_(graph), queue_(ready_queue), python_(python) {}
-    static auto task(Graph& graph, ReadyQueue& ready_queue);
-
     bool attach_now();
-    void start();
-    bool must_requeue();
-    bool should_start();
-    bool monitor_runners();
-    void run_in(IsolationTag isolation);
-    void run_bodies();
-    BodyNode* run_one(BodyNode& node, Item& item);
     ItemReceiver* route(BodyNode& node, Item& item, BodyNode::Outcome& outcome);
-    BodyNode* choose_next(Item& item, ItemReceiver* successor, bool yielding, QueueLock& lock);
-    bool can_go_straight_to(const QueueingNode* next) const;
-    BodyNode* take(Item& item, QueueLock& lock);
-    void leave(QueueLock& lock);
-    void account(BodyNode& node, Ticks end, bool counted);
-    bool can_renew_slice() const;
-    void renew_slice();
-    bool should_yield(Ticks now);
-    void free_garbage();
+    void record(const BodyNode& node, Ticks end, std::int64_t waiting) const;
 
     Graph& graph_;
-    ReadyQueue& queue_;
-    LazyAttach& python_;
-    ThreadContext& thread_ = ThreadContext::here();
-    const Parker* const parker_ = Parker::innermost();
-    ContextScope variables_;
-    std::vector<Item> discarded_;
-    Ticks slice_ends_ = 0;
-    Ticks body_start_ = 0;
-    int alternations_ = 0; // how often another runner finished a brief body between two of ours
-    bool mostly_brief_ = false;
+    ThreadContext& thread_;
+    LazyAttach* const python_;
+    ContextScope& variables_;
+    Ticks now_ = ticks();
+    Ticks last_duration_ = 0;
 };
+
+inline ItemReceiver* BodyRunner::route(BodyNode& node, Item& item, BodyNode::Outcome& outcome) {
+    bool skips_stages = item.kind() == Item::Kind::skipped || item.kind() == Item::Kind::failure;
+    ItemReceiver* successor = skips_stages ? node.segment_output : node.output.item_receiver();
+    if (item && !successor) {
+        if (item.kind() == Item::Kind::shared || !node.is_sink()) {
+            Graph::Deferral deferral(graph_, this);
+            outcome = node.deliver(item);
+        }
+        item.clear();
+    }
+    return item ? successor : nullptr;
+}
+
+inline ItemReceiver* BodyRunner::run(BodyNode& node, Item& item) {
+    queue.request_task();
+    std::int64_t waiting = node.counters.queued.get();
+    bool had_input = static_cast<bool>(item);
+    auto outcome = !node.needs_python || attach() ? node.run(item, *this) : BodyNode::Outcome::end;
+    if (stopped()) {
+        item.leak();
+        return nullptr;
+    }
+    Ticks end = ticks();
+    bool counted = had_input || item;
+    if (trace::active() && counted)
+        record(node, end, waiting);
+    last_duration_ = end - std::exchange(now_, end);
+    ItemReceiver* successor = route(node, item, outcome);
+    bool exhausted;
+    {
+        NodeLock lock(node, this);
+        node.counters.calls.add_locked(counted);
+        node.counters.busy_ticks.add_locked(last_duration_);
+        --node.running;
+        exhausted = !had_input && node.finish(outcome, item);
+    }
+    if (exhausted)
+        node.on_exhausted(this);
+    return successor;
+}
 
 } // namespace pytbbobs

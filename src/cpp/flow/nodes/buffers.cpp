@@ -1,7 +1,12 @@
 #include "flow/nodes/buffers.hpp"
 
+#include "flow/nodes/keyed.hpp"
+
 namespace pytbbobs {
 namespace {
+
+// A sequencer's memory grows with the distance to the number that it is waiting for.
+constexpr std::uint64_t sequence_window = 1 << 24;
 
 struct ByRank {
     bool operator()(const Message& left, const Message& right) const {
@@ -54,6 +59,14 @@ template <class Native> class Buffer : public Node, Input {
     void reset(std::vector<Item>&) override { build(); }
 
   protected:
+    bool put_ordered(Ref object, std::uint64_t number, std::string rank = {}) {
+        Graph::Deferral deferral(graph);
+        Message message = graph.store.share(Item(std::move(object)));
+        message->number = number;
+        message->rank = std::move(rank);
+        return offer(message);
+    }
+
     std::optional<Native> native_;
 
   private:
@@ -88,26 +101,62 @@ template <class Native> class Buffer : public Node, Input {
     std::atomic<bool> linked_{false};
 };
 
-class SequencerNode final : public Buffer<Sequencer> {
+// The key is the bytes that flow/_rank.py makes.
+class PriorityQueue final : public Buffer<tbb::flow::priority_queue_node<Message, ByRank>>,
+                            public KeyedNode {
   public:
     using Buffer::Buffer;
-    std::uint64_t next() const { return native_->next; }
-    std::optional<std::uint64_t> gap() const override {
-        return native_->has_gap ? std::optional(next()) : std::nullopt;
+    bool put(std::size_t, Ref message, Ref key, BodyRunner*) override {
+        auto size = static_cast<std::size_t>(PyBytes_GET_SIZE(key.get()));
+        return put_ordered(std::move(message), arrivals_++, {PyBytes_AS_STRING(key.get()), size});
     }
+
+  private:
+    std::atomic<std::uint64_t> arrivals_{0};
+};
+
+class SequencerNode final : public Buffer<Sequencer>, public KeyedNode {
+  public:
+    SequencerNode(Graph& graph, Ref check) : Buffer(graph), check_(graph.keep(std::move(check))) {}
+
+    bool put(std::size_t, Ref message, Ref key, BodyRunner*) override {
+        std::uint64_t highest = native_->next + sequence_window - 1;
+        if (!is_number_up_to(key, highest)) {
+            Ref limit = Ref::steal(PyLong_FromUnsignedLongLong(highest));
+            if (!(key = limit ? call(check_, key.get(), limit.get()) : Ref()))
+                return false;
+        }
+        bool accepted = put_ordered(std::move(message), PyLong_AsUnsignedLongLong(key.get()));
+        if (!listed_.load() && !listed_.exchange(true))
+            graph.gaps.add(*this);
+        return accepted;
+    }
+
+    // Taking messages out can uncover a gap too, so one that holds any stays on the list.
+    std::optional<std::uint64_t> gap() override {
+        listed_ = false;
+        if (counters.queued.get() > 0 && !listed_.exchange(true))
+            graph.gaps.add(*this);
+        return native_->has_gap ? std::optional(native_->next.load()) : std::nullopt;
+    }
+
+  private:
+    static bool is_number_up_to(const Ref& key, std::uint64_t highest) {
+        int overflow;
+        return PyLong_CheckExact(key.get()) &&
+               static_cast<std::uint64_t>(PyLong_AsLongLongAndOverflow(key.get(), &overflow)) <=
+                   highest;
+    }
+
+    PyObject* const check_;
+    std::atomic<bool> listed_{false}; // in the graph's `gaps`
 };
 
 } // namespace
 
 Node& add_buffer(Graph& graph) { return graph.add<Buffer<tbb_private::BufferNode<Message>>>(); }
 Node& add_queue(Graph& graph) { return graph.add<Buffer<tbb::flow::queue_node<Message>>>(); }
-Node& add_priority_queue(Graph& graph) {
-    return graph.add<Buffer<tbb::flow::priority_queue_node<Message, ByRank>>>();
-}
-Node& add_sequencer(Graph& graph) { return graph.add<SequencerNode>(); }
-
-std::uint64_t next_in_sequence(const Node& sequencer) {
-    return dynamic_cast<const SequencerNode&>(sequencer).next();
-}
+Node& add_priority_queue(Graph& graph) { return graph.add<PriorityQueue>(); }
+Node& add_sequencer(Graph& graph, Ref check) { return graph.add<SequencerNode>(std::move(check)); }
 
 } // namespace pytbbobs

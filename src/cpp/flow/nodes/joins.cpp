@@ -23,7 +23,6 @@ template <class Policy, std::size_t... index>
 class Join<Policy, std::index_sequence<index...>> final : public Node {
     using Tuple = std::tuple<Repeat<index, Message>...>;
     static constexpr bool reserving = std::is_same_v<Policy, tbb::flow::reserving>;
-    static constexpr bool matching = std::is_same_v<Policy, tbb::flow::tag_matching>;
 
   public:
     Join(Graph& graph, std::size_t ports) : Node(graph) {
@@ -72,11 +71,7 @@ class Join<Policy, std::index_sequence<index...>> final : public Node {
     };
 
     void build() {
-        auto number = [](const Message& message) { return tbb::flow::tag_value(message->number); };
-        if constexpr (matching)
-            native_.emplace(graph.native, Repeat<index, decltype(number)>(number)...);
-        else
-            native_.emplace(graph.native);
+        native_.emplace(graph.native);
         tbb::flow::make_edge(*native_, successor_);
         receivers_ = {&tbb::flow::input_port<index>(*native_)...};
         if constexpr (reserving)
@@ -124,12 +119,9 @@ template <class Policy> Node& add_with_policy(Graph& graph, std::size_t ports) {
 
 } // namespace
 
-Node& add_join(Graph& graph, JoinPolicy policy, std::size_t ports) {
-    if (policy == JoinPolicy::queueing)
-        return add_with_policy<tbb::flow::queueing>(graph, ports);
-    if (policy == JoinPolicy::reserving)
-        return add_with_policy<tbb::flow::reserving>(graph, ports);
-    return add_with_policy<tbb::flow::tag_matching>(graph, ports);
+Node& add_join(Graph& graph, bool reserving, std::size_t ports) {
+    return reserving ? add_with_policy<tbb::flow::reserving>(graph, ports)
+                     : add_with_policy<tbb::flow::queueing>(graph, ports);
 }
 
 } // namespace pytbbobs

@@ -5,10 +5,8 @@
 
 namespace pytbbobs {
 
-enum class JoinPolicy { queueing, reserving, key_matching };
 constexpr std::size_t max_join_ports = 10;
 
-// With key matching, messages that belong together carry the same `number`.
-Node& add_join(Graph& graph, JoinPolicy policy, std::size_t ports);
+Node& add_join(Graph& graph, bool reserving, std::size_t ports);
 
 } // namespace pytbbobs

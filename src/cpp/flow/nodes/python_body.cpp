@@ -13,21 +13,6 @@ inline Ref CallNode::call_body(const Item& item) const {
     return position ? call(body_, item.object(), position.get()) : Ref();
 }
 
-// False, with the error indicator set, if the object cannot be made.
-inline bool CallNode::make_object(Item& item) {
-    if (item.kind() != Item::Kind::shared)
-        return item.materialize();
-    Item shared = std::move(item);
-    Ref object = shared.to_python();
-    bool made = static_cast<bool>(object);
-    if (made)
-        item = Item(std::move(object));
-    item.position = shared.position;
-    Graph::Deferral frees_later(graph);
-    shared.clear();
-    return made;
-}
-
 [[gnu::noinline]] static void refuse_coroutine(Ref coroutine) {
     Ref::steal(
         stop_unwinding([&] { return PyObject_CallMethod(coroutine.get(), "close", nullptr); }));
@@ -58,10 +43,10 @@ inline bool CallNode::make_object(Item& item) {
 }
 
 bool ContinueNode::offer(const Message&) {
-    QueueLock lock(graph, own_queue());
+    NodeLock lock(*this, Graph::Deferral::runner_of(graph));
     if (++signals_ >= edge_count() + extra_signals_) {
         signals_ = 0;
-        push(Item(std::int64_t{0}), lock);
+        accept(Item(std::int64_t{0}));
     }
     return true;
 }
@@ -80,9 +65,7 @@ BodyNode::Outcome InputNode::deliver(Item& item) {
 void InputNode::read_next() {
     held_ = {};
     counters.queued.set(0);
-    Graph::Deferral* deferral = Graph::Deferral::of(graph);
-    QueueLock lock(graph, deferral ? deferral->own_queue : nullptr);
-    resume(lock);
+    resume(Graph::Deferral::runner_of(graph));
 }
 
 void InputNode::offer_again() {

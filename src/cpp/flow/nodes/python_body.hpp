@@ -20,7 +20,6 @@ class CallNode : public QueueingNode {
     Outcome run(Item& item, BodyRunner& runner) final;
 
   private:
-    bool make_object(Item& item);
     Ref call_body(const Item& item) const;
 
     PyObject* const body_;
@@ -39,7 +38,7 @@ class ContinueNode final : public CallNode {
 
   private:
     const int extra_signals_;
-    int signals_ = 0; // under the queue lock
+    int signals_ = 0; // under the node's lock
 };
 
 // Holds one message while no successor will have it.

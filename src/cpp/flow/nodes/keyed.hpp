@@ -1,0 +1,39 @@
+// Nodes that need a key for each message. Computing one runs Python, which may not happen under
+// the locks of a send, so edges lead to a serial body in front of each port.
+#pragma once
+
+#include "flow/dispatch/body_node.hpp"
+
+namespace pytbbobs {
+
+class KeyedNode {
+  public:
+    // Attached, and under no lock. False if it is refused, or with the error indicator set.
+    virtual bool put(std::size_t port, Ref message, Ref key, BodyRunner* runner) = 0;
+
+  protected:
+    ~KeyedNode() = default;
+};
+
+class KeyedPort final : public QueueingNode {
+  public:
+    KeyedPort(Graph& graph, const BodySettings& settings, Node& node, std::size_t port, Ref key_of);
+
+    // A caller of try_put comes straight to these two, and learns the answer.
+    Ref key_of(const Ref& message) const { return call(key_of_, message.get()); }
+    bool put(const Ref& message, const Ref& key, BodyRunner* runner) {
+        return keyed_.put(port_, message, key, runner);
+    }
+    Outcome run(Item& item, BodyRunner& runner) override;
+
+  private:
+    Node& node_;
+    KeyedNode& keyed_;
+    const std::size_t port_;
+    PyObject* const key_of_;
+};
+
+// Matches keys as a dict does. oneTBB's join would compare them under its lock.
+Node& add_keyed_join(Graph& graph, std::size_t ports);
+
+} // namespace pytbbobs

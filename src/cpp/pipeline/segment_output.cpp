@@ -1,0 +1,202 @@
+#include "pipeline/segment.hpp"
+
+#include <algorithm>
+
+namespace pytbbobs {
+namespace {
+
+// An automatic window holds the items of about this long, which makes the cost of each hand-over
+// between threads small, and keeps few items when they are slow.
+Ticks window_time() { return 1000 * microsecond; }
+constexpr std::uint64_t items_between_resizes = 32;
+
+} // namespace
+
+// Holds the output's lock. On release, it tells the input and the reader what has changed.
+class SegmentOutput::Lock {
+  public:
+    Lock(SegmentOutput& output, BodyRunner* runner) : output_(output), runner_(runner) {
+        output.mutex_.lock();
+        taken_before_ = output.taken();
+    }
+    ~Lock() {
+        SegmentOutput& out = output_;
+        while (out.has_next() && out.items_[0].kind() == Item::Kind::skipped) {
+            out.items_.pop();
+            out.counters.queued.add_locked(-1);
+            out.count_taken();
+        }
+        bool made_room = out.taken() != taken_before_;
+        if (made_room)
+            out.window_end_ = out.taken() + out.window();
+        bool wakes = out.waited_for_ && is_worth_waking();
+        out.waited_for_ &= !wakes;
+        out.mutex_.unlock();
+        if (made_room && out.input_is_blocked_ && out.input_is_blocked_.exchange(false))
+            out.input.on_room(runner_);
+        if (wakes && out.next_)
+            out.next_->resume(runner_);
+        else if (wakes)
+            out.ready.notify_if_armed();
+    }
+
+  private:
+    bool is_worth_waking() const {
+        const SegmentOutput& out = output_;
+        return out.has_next() ? out.urgent_ || out.counters.queued.get() >= out.wanted_
+                              : out.taken() == out.total_;
+    }
+
+    SegmentOutput& output_;
+    BodyRunner* const runner_;
+    std::uint64_t taken_before_;
+};
+
+SegmentOutput::SegmentOutput(Graph& graph, SegmentInput& input, bool ordered, std::uint64_t least,
+                             std::uint64_t most)
+    : Node(graph), Input(static_cast<Node&>(*this)), input(input), ordered_(ordered), least_(least),
+      most_(most), window_(least), window_end_(least) {
+    input.end_ = this;
+    input.segment_output = this;
+    graph.notify_on_cancel(ready);
+}
+
+inline void SegmentOutput::count_taken() {
+    taken_.store(taken() + 1, std::memory_order_relaxed);
+    if (most_ > least_ && taken() % items_between_resizes == 0)
+        resize_window();
+}
+
+[[gnu::noinline]] void SegmentOutput::resize_window() {
+    Ticks now = ticks(), spent = std::max<Ticks>(1, now - std::exchange(resized_at_, now));
+    auto fitting = items_between_resizes * static_cast<std::uint64_t>(window_time()) /
+                   static_cast<std::uint64_t>(spent);
+    // Items leave in bursts, so the size moves towards what fits and does not jump there.
+    std::uint64_t size = std::clamp(fitting, window() - window() / 2, window() + window() / 4 + 1);
+    window_.store(std::clamp(size, least_, most_), std::memory_order_relaxed);
+}
+
+void SegmentOutput::push(Item&& item, BodyRunner* runner) {
+    Lock lock(*this, runner);
+    urgent_ |= item.kind() == Item::Kind::failure;
+    std::size_t place = ordered_ ? item.position - taken() : items_.size();
+    items_.put(place, std::move(item));
+    counters.queued.add_locked(1);
+    counters.max_queued.raise_to(counters.queued.get());
+}
+
+void SegmentOutput::end_at(std::uint64_t total, BodyRunner* runner) {
+    Lock lock(*this, runner);
+    total_ = total;
+    urgent_ = true;
+}
+
+SegmentOutput::Found SegmentOutput::take(Item& item, BodyRunner* runner, bool gathers) {
+    Lock lock(*this, runner);
+    if (graph.cancelled())
+        return Found::end;
+    if (has_next()) {
+        item = items_.pop();
+        counters.queued.add_locked(-1);
+        counters.calls.add_locked(1);
+        count_taken();
+        return Found::item;
+    }
+    if (taken() == total_ && input.failure_) {
+        item = Item(std::move(input.failure_), Item::Kind::failure);
+        return Found::item;
+    }
+    if (taken() == total_)
+        return Found::end;
+    waited_for_ = true;
+    wanted_ = gathers ? static_cast<std::int64_t>(window() / 2) : 1;
+    ready.armed = true;
+    return Found::nothing_yet;
+}
+
+// The node at which the item that is due next waits, if it has not been started.
+inline BodyNode* SegmentOutput::take_awaited(Item& item) {
+    std::uint64_t position = taken();
+    if (graph.cancelled() || counters.queued.get() > 0)
+        return nullptr;
+    if (input.take_for_consumer(position))
+        return &input;
+    ItemReceiver* first = input.output.item_receiver();
+    QueueingNode* stage = first ? first->queueing_node : nullptr;
+    if (!stage)
+        return nullptr;
+    std::lock_guard lock(stage->mutex);
+    if (!stage->can_run() || stage->next_position() != position)
+        return nullptr;
+    item = stage->take();
+    ++stage->running;
+    return stage;
+}
+
+// Counts an item as taken without its having been queued, if it is the one that is due.
+inline bool SegmentOutput::pass_through(Item& item, BodyRunner& runner) {
+    Lock lock(*this, &runner);
+    if (item.kind() == Item::Kind::skipped || !items_.empty() || item.position != taken() ||
+        graph.cancelled())
+        return false;
+    counters.calls.add_locked(1);
+    count_taken();
+    return true;
+}
+
+[[gnu::flatten]] SegmentOutput::Found SegmentOutput::take_or_run(Item& item, BodyRunner& runner) {
+    BodyNode* node = runner.is_caller() ? take_awaited(item) : nullptr;
+    if (!node)
+        return take(item, &runner);
+    ItemReceiver* successor = runner.run(*node, item);
+    while (successor && successor->queueing_node && !graph.cancelled() &&
+           successor->queueing_node->try_start())
+        successor = runner.run(*successor->queueing_node, item);
+    if (successor == this && pass_through(item, runner))
+        return Found::item;
+    if (successor)
+        successor->push(std::move(item), &runner);
+    else if (!stopped() && input.is_paused())
+        return take(item, &runner);
+    return Found::try_again;
+}
+
+Ref SegmentOutput::to_python(Item item) {
+    // A native stage's buffer is still in a shared message, which has to be freed afterwards.
+    if (item.kind() == Item::Kind::shared) {
+        Graph::Call call(graph);
+        return checked(Item(std::move(item)).to_python().release());
+    }
+    if (!item.materialize())
+        throw PythonError{take_exception()};
+    bool failed = item.kind() == Item::Kind::failure;
+    Ref object = Ref::steal(item.object());
+    item.leak();
+    if (failed)
+        throw PythonError{std::move(object)};
+    return object;
+}
+
+void SegmentOutput::discard() {
+    std::vector<Item> discarded;
+    {
+        std::lock_guard lock(mutex_);
+        items_.move_into(discarded);
+        counters.queued.set(0);
+    }
+    std::erase_if(discarded, [](const Item& item) { return item.kind() != Item::Kind::shared; });
+    if (!discarded.empty()) {
+        Graph::Call frees_messages(graph);
+        discarded.clear();
+    }
+    input.drop_leftovers();
+}
+
+int SegmentOutput::traverse(visitproc visit, void* arg) const {
+    for (std::size_t index = 0; index < items_.size(); ++index)
+        if (items_[index].holds_object())
+            Py_VISIT(items_[index].object());
+    return 0;
+}
+
+} // namespace pytbbobs

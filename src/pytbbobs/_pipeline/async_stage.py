@@ -1,0 +1,96 @@
+"""A stage that is a coroutine function. Its node only hands items over to the event loop."""
+
+import collections
+from collections.abc import AsyncIterable, Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+from pytbbobs import _core
+from pytbbobs._pipeline.plan import Stage
+from pytbbobs._pipeline.stage_node import StageNode
+
+if TYPE_CHECKING:
+    from pytbbobs._pipeline.event_loop import EventLoop
+
+NOT_READY = object()
+"""What an iterator gives a segment's input while its next item is on its way."""
+
+
+class AsyncStage:
+    def __init__(
+        self,
+        stage: Stage,
+        node: StageNode,
+        concurrency: int,
+        loop: Callable[[], "EventLoop"],
+        wake_reader: Callable[[], None],
+    ) -> None:
+        self._node, self._loop, self._wake_reader = node, loop, wake_reader
+        self._function, self._variables = stage.function, stage.variables
+        self._apply = {"filter": self._filter, "flat_map": self._expand}.get(stage.kind)
+        self._waiting: collections.deque[tuple[object, int]] = collections.deque()
+        self._loop_was_told = False
+        self._free = concurrency  # changed only on the loop
+
+    def hand_over(self, item: object, position: int) -> None:
+        """Waking the loop is a system call, so one does for all that come before it looks."""
+        self._waiting.append((item, position))
+        if self._free and not self._loop_was_told:
+            self._loop_was_told = True
+            self._loop().loop.call(self._start_waiting)
+
+    def discard(self) -> None:
+        self._waiting.clear()
+
+    def _start_waiting(self) -> None:
+        self._loop_was_told = False
+        loop, waiting = self._loop(), self._waiting
+        while self._free and waiting and not loop.closed:
+            try:
+                arguments = waiting.popleft()
+            except IndexError:  # the run has just been closed
+                return
+            self._free -= 1
+            loop.loop.start_task(self._variables.copy(), self._run, arguments)
+
+    async def _run(self, item: object, position: int) -> None:
+        core = self._node.state.cores[0]
+        kept, failed = True, False
+        try:
+            if self._apply:
+                result, kept = await self._apply(item)
+            else:
+                result = await self._function(item)
+        except BaseException as exception:
+            if self._loop().closed:
+                return
+            self._loop().explain(exception)
+            core.count_failure()
+            result = self._node.fail(item, exception)
+            kept = failed = result is not None
+        finally:
+            self._free += 1
+            if self._waiting:
+                self._start_waiting()
+        _core.complete(core, position, result, kept, failed)
+
+    async def _filter(self, item: object) -> tuple[object, bool]:
+        return item, bool(await self._function(item))
+
+    async def _expand(self, item: object) -> tuple[object, bool]:
+        result = self._function(item)
+        if isinstance(result, AsyncIterable):
+            return _core.expand(item, await self._read_ahead(result), False), True
+        return _core.expand(item, await result, False), True
+
+    async def _read_ahead(self, source: AsyncIterable[Any]) -> Iterator[Any]:
+        """Returns once an async generator's first item is there."""
+        arrived = self._loop().loop.semaphore(0)
+
+        def wake() -> None:
+            arrived.release()
+            self._wake_reader()
+
+        items = self._loop().read(source, NOT_READY, wake)
+        next(items)
+        await arrived.acquire()
+        return items
