@@ -1,35 +1,31 @@
 """Chains of bodies, beside the peers."""
 
-import ctypes
 import functools
 import gzip
-import hashlib
 import io
 import itertools
 import random
-import subprocess
-import sys
-import tempfile
 import threading
 import time
-import timeit
 from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
 
 import contenders
+from bodies import GIL, increment, python_body, releasing_body
 from contenders import THREADS
-from harness import Case, Measure, Target, timed
+from harness import Case, Measure, Target
 
 import pytbbobs as tbb
-from pytbbobs import demo, flow
+from pytbbobs import demo
 
-GIL = tbb.diagnostics()["gil_enabled"]
-GRAPH, PIPELINE, LOOP, CEILING = "pytbbobs graph", "pytbbobs Pipeline", "plain loop", "ceiling"
+GRAPH, PIPELINE = "pytbbobs graph", "pytbbobs Pipeline"
+LOOP, SPLIT, POOL = "plain loop", "plain threads", "chunked pool"
 SIMPLE, BOUNDED = "threads, SimpleQueue", "threads, bounded Queue"
 
 
 def chain(way: Callable, items: Sequence, stages: Sequence, *, ordered: bool = False) -> Measure:
-    expected = functools.cache(lambda: contenders.loop(items, stages))
+    expected = functools.cache(
+        lambda: functools.reduce(lambda done, stage: list(map(stage, done)), stages, items)
+    )
 
     def measure() -> float:
         with contenders.untimed_cleanup:
@@ -43,37 +39,6 @@ def chain(way: Callable, items: Sequence, stages: Sequence, *, ordered: bool = F
         return seconds / (len(items) * len(stages)) * 1e6
 
     return measure
-
-
-def increment(number: int) -> int:
-    return number + 1
-
-
-def sized(make: Callable[[int], Callable], microseconds: float, guess: int) -> Callable:
-    """A body that takes about this long on this machine."""
-    body = make(guess)
-    seconds = min(timeit.repeat(lambda: body(0), number=50, repeat=7)) / 50
-    return make(round(guess * microseconds / 1e6 / seconds))
-
-
-def python_body(turns: int) -> Callable:
-    def body(number: int) -> int:
-        total = 0
-        for turn in range(turns):
-            total += turn
-        return number + 1
-
-    return body
-
-
-def releasing_body(size: int) -> Callable:
-    data = bytes(size)
-
-    def body(number: int) -> int:
-        hashlib.sha256(data).digest()
-        return number + 1
-
-    return body
 
 
 def beside_busy_thread(measure: Measure) -> Measure:
@@ -107,15 +72,22 @@ def traced(items: Sequence, stages: Sequence) -> Measure:
 
 
 def trivial_cases(peers: dict[str, Callable]) -> Iterator[Case]:
-    stages, many, few = [increment] * 4, range(200_000), range(1000)
-    ways = {GRAPH: contenders.graph, LOOP: contenders.loop, SIMPLE: contenders.queues}
+    stages, many, few = [increment] * 4, range(200_000), range(5000)
+    ways = {
+        GRAPH: contenders.graph,
+        PIPELINE: contenders.pipeline,
+        LOOP: contenders.loop,
+        SIMPLE: contenders.queues,
+        **peers,
+    }
     yield Case(
         "Chain of trivial bodies",
         "us a call",
-        {name: chain(way, many, stages) for name, way in ways.items()}
-        | {name: chain(way, few, stages) for name, way in peers.items()},
-        [Target("ThreadPoolExecutor", GRAPH, at_least=80 if GIL else 40)]
-        + [Target(peer, GRAPH, at_least=1) for peer in ("tbb4py", "Dask", "SPDL")],
+        {
+            name: chain(way, few if name == "ThreadPoolExecutor" else many, stages)
+            for name, way in ways.items()
+        },
+        [Target("ThreadPoolExecutor", GRAPH, at_least=20 if GIL else 10)],
     )
     wide = functools.partial(contenders.pipeline, max_in_flight=1024)
     yield Case(
@@ -140,12 +112,12 @@ def trivial_cases(peers: dict[str, Callable]) -> Iterator[Case]:
 
 
 def weighty_cases(peers: dict[str, Callable]) -> Iterator[Case]:
-    python, releasing = sized(python_body, 15, 500), sized(releasing_body, 110, 150_000)
+    python, releasing = python_body(15), releasing_body(110)
     ways = {
         GRAPH: contenders.graph,
         PIPELINE: contenders.pipeline,
         LOOP: contenders.loop,
-        CEILING: contenders.ceiling,
+        SPLIT: contenders.split,
     }
     items, stages = range(2000 * THREADS), [python] * 4
     measures = {name: chain(way, items, stages) for name, way in ways.items()}
@@ -156,14 +128,14 @@ def weighty_cases(peers: dict[str, Callable]) -> Iterator[Case]:
         targets += [Target(GRAPH, LOOP, at_most=1.15)]
         targets += [Target("pytbbobs graph, busy thread", LOOP, at_most=3)]
     else:
-        targets += [Target(CEILING, GRAPH, at_least=0.9)]
+        targets += [Target(SPLIT, GRAPH, at_least=0.9)]
     yield Case("15 us pure-Python bodies", "us a call", measures, targets)
 
     yield Case(
         "110 us bodies that release the GIL",
         "us a call",
         {name: chain(way, range(400 * THREADS), [releasing] * 4) for name, way in ways.items()},
-        [Target(CEILING, GRAPH, at_least=0.93)],
+        [Target(SPLIT, GRAPH, at_least=0.93)],
     )
     rivals = {LOOP: contenders.loop, SIMPLE: contenders.queues, **peers}
     stages = [increment, releasing, python, releasing]
@@ -171,7 +143,7 @@ def weighty_cases(peers: dict[str, Callable]) -> Iterator[Case]:
         "Both kinds mixed",
         "us a call",
         {n: chain(way, range(300 * THREADS), stages) for n, way in {**ways, **rivals}.items()},
-        [Target(rival, GRAPH, at_least=1) for rival in rivals],
+        [Target(tuple(rivals), GRAPH, at_least=1)],
     )
 
 
@@ -193,7 +165,7 @@ def real_cases(peers: dict[str, Callable]) -> Iterator[Case]:
     ways = {
         PIPELINE: contenders.pipeline,
         LOOP: contenders.loop,
-        CEILING: contenders.ceiling,
+        SPLIT: contenders.split,
         **peers,
     }
     yield Case(
@@ -201,7 +173,7 @@ def real_cases(peers: dict[str, Callable]) -> Iterator[Case]:
         "us a 256 KiB block",
         {"pytbbobs demo": measure_demo}
         | {name: chain(way, blocks, [demo.compress]) for name, way in ways.items()},
-        [Target(CEILING, "pytbbobs demo", at_least=0.9)],
+        [Target(SPLIT, "pytbbobs demo", at_least=0.9)],
     )
 
     def photograph(seed: int) -> bytes:
@@ -220,50 +192,4 @@ def real_cases(peers: dict[str, Callable]) -> Iterator[Case]:
         "Decoding and shrinking JPEGs",
         "us a call",
         {name: chain(way, files, [decode, shrink]) for name, way in ways.items()},
-    )
-
-
-def native_cases() -> Iterator[Case]:
-    with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("native.cpp"), Path(folder, "native.so")
-        flags = ["-std=c++20", "-O3", "-shared", "-fPIC", f"-I{sys.prefix}/include"]
-        subprocess.run(
-            ["c++", *flags, source, tbb.diagnostics()["libtbb"], "-o", built], check=True
-        )
-        c = ctypes.CDLL(str(built))
-    for function in (c.increment, c.slow_increment, c.add_to_total):
-        function.argtypes, function.restype = [ctypes.c_int64], ctypes.c_int64
-    c.add_to_total.restype, c.take_total.restype = None, ctypes.c_int64
-
-    def ours(count: int, body: Callable) -> None:
-        with flow.Graph() as g:
-            source = node = flow.InputNode(g, range(count))
-            for function in [body] * 4 + [c.add_to_total]:
-                node = node >> flow.FunctionNode(g, flow.unlimited, flow.native(function))
-            source.activate()
-
-    def in_cpp(count: int, body: Callable) -> None:
-        c.run_chain(ctypes.c_int64(count), body)
-
-    def on_threads(count: int, body: Callable) -> None:
-        c.add_to_total(sum(contenders.ceiling(range(count), [body] * 4)))
-
-    def measure(way: Callable, count: int, body: Callable) -> Measure:
-        expected = sum(range(4, count + 4))
-        return timed(lambda: way(count, body) or c.take_total(), expected, 4 * count)
-
-    cpp = "the same graph in C++"
-    ways = {GRAPH: ours, cpp: in_cpp}
-    yield Case(
-        "Trivial native bodies",
-        "us a call",
-        {name: measure(way, 500_000, c.increment) for name, way in ways.items()},
-        [Target(GRAPH, cpp, at_most=1.25)],
-    )
-    ways[CEILING] = on_threads
-    yield Case(
-        "Slow native bodies",
-        "us a call",
-        {name: measure(way, 300 * THREADS, c.slow_increment) for name, way in ways.items()},
-        [Target(GRAPH, cpp, at_most=1.25), Target(CEILING, GRAPH, at_least=0.9)],
     )

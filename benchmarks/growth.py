@@ -1,18 +1,22 @@
 """Time and memory at ten times the size."""
 
+import gc
 import itertools
 import subprocess
 import sys
 import tempfile
-from collections.abc import Iterator
+import time
+import warnings
+from collections.abc import Callable, Iterator
 
 import contenders
-from chains import chain, increment, releasing_body, sized
+from bodies import increment, releasing_body
+from chains import chain
 from contenders import THREADS
 from harness import Case, Measure, Target
 
 import pytbbobs as tbb
-from pytbbobs import demo
+from pytbbobs import demo, flow
 
 LIMITED_GRAPH = """
 with flow.Graph() as g:
@@ -32,7 +36,7 @@ with flow.Graph() as g:
 
 def peak_memory(source: str, size: object) -> Measure:
     program = (
-        f"import pathlib, pytbbobs as tbb\nfrom pytbbobs import demo, flow\nSIZE = {size!r}\n"
+        f"import pathlib, pytbbobs as tbb\nfrom pytbbobs import demo, flow, flow\nSIZE = {size!r}\n"
         f"{source}\n"
         "print(open('/proc/self/status').read().split('VmHWM:')[1].split()[0])"
     )
@@ -67,7 +71,7 @@ def time_cases() -> Iterator[Case]:
 
         return chain(way, items, [body] * 4)
 
-    releasing = sized(releasing_body, 110, 150_000)
+    releasing = releasing_body(110)
     counts = sorted({THREADS, min(4 * THREADS, 256), min(32 * THREADS, 256)})
     for name, items, body in [
         ("trivial", range(200_000), increment),
@@ -75,6 +79,90 @@ def time_cases() -> Iterator[Case]:
     ]:
         measures = {f"{n} threads": on_threads(n, items, body) for n in counts}
         yield ten_times(f"More threads than CPUs, {name} bodies", "us a call", measures, 1.5)
+
+
+def building(g: flow.Graph, count: int) -> None:
+    hub = flow.BroadcastNode(g)
+    for _ in range(count):
+        hub >> flow.FunctionNode(g, flow.serial, abs)
+    for _ in range(count):
+        flow.FunctionNode(g, flow.serial, abs) >> flow.QueueNode(g) >> hub
+
+
+def removing_edges(g: flow.Graph, count: int) -> None:
+    first, last = flow.BroadcastNode(g), flow.QueueNode(g)
+    between = [first >> flow.FunctionNode(g, flow.serial, abs) for _ in range(count)]
+    for node in between:
+        node >> last
+    for node in between:
+        flow.remove_edge(first, node)
+        flow.remove_edge(node, last)
+
+
+def fan_in_to_a_rejecting_node(g: flow.Graph, count: int) -> None:
+    sink = flow.FunctionNode(g, flow.serial, abs, policy="rejecting")
+    for _ in range(count):
+        queue = flow.QueueNode(g)
+        queue >> sink
+        for number in range(10):
+            queue.try_put(number)
+
+
+def fan_out_with_priorities(g: flow.Graph, count: int) -> None:
+    hub = flow.BroadcastNode(g)
+    for index in range(count):
+        hub >> flow.FunctionNode(g, flow.serial, abs, priority=index * 7919 % count)
+    for number in range(10):
+        hub.try_put(number)
+
+
+def drops(g: flow.Graph, count: int) -> None:
+    shut = flow.LimiterNode(g, 0)
+    with warnings.catch_warnings(action="ignore", category=flow.DroppedMessageWarning):
+        for node in [flow.BroadcastNode(g) for _ in range(count)]:
+            node >> shut
+            node.try_put(0)
+
+
+def sources(g: flow.Graph, count: int) -> None:
+    results = flow.QueueNode(g)
+    for _ in range(count):
+        source = flow.InputNode(g, range(3))
+        source >> results
+        source.activate()
+
+
+def waits_beside_sequencers(g: flow.Graph, count: int) -> None:
+    for _ in range(count):
+        flow.SequencerNode(g, abs)
+        g.wait_for_all()
+
+
+def shape_cases() -> Iterator[Case]:
+    def measure(shape: Callable[[flow.Graph, int], None], count: int) -> Measure:
+        def run() -> float:
+            gc.disable()  # a collection's cost grows with the heap, whatever the library does
+            start = time.perf_counter()
+            with flow.Graph(tbb.TaskArena(1)) as g:
+                shape(g, count)
+            seconds = time.perf_counter() - start
+            gc.enable()
+            return seconds / count * 1e6
+
+        return run
+
+    for shape in (
+        building,
+        removing_edges,
+        fan_in_to_a_rejecting_node,
+        fan_out_with_priorities,
+        drops,
+        sources,
+        waits_beside_sequencers,
+    ):
+        measures = {f"{count:,} nodes": measure(shape, count) for count in (1000, 10_000)}
+        name = shape.__name__.replace("_", " ").capitalize()
+        yield ten_times(name, "us a node", measures, 2, most_rounds=3)
 
 
 def memory_cases() -> Iterator[Case]:

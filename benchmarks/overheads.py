@@ -2,6 +2,9 @@
 
 import os
 import signal
+import subprocess
+import sys
+import tempfile
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -71,6 +74,64 @@ def executor_cases() -> Iterator[Case]:
         yield Case(f"Start an executor, use {threads} threads, shut down", "us", measures, targets)
     measures = both(sleepers, 64, 64, 200_000)
     yield Case("64 sleeps on 64 workers", "sleeps", measures, [Target(OURS, None, at_most=1.2)])
+
+
+def group_cases() -> Iterator[Case]:
+    count, group = 50_000, "pytbbobs TaskGroup"
+
+    def in_group() -> int:
+        done: list = []
+        with tbb.TaskGroup() as tasks:
+            for number in range(count):
+                tasks.run(done.append, number)
+        return len(done)
+
+    def in_pool() -> int:
+        done: list = []
+        with ThreadPoolExecutor(THREADS) as pool:
+            for number in range(count):
+                pool.submit(done.append, number)
+        return len(done)
+
+    measures = {group: timed(in_group, count, count), POOL: timed(in_pool, count, count)}
+    yield Case("Starting trivial tasks", "us a task", measures, [Target(POOL, group, at_least=10)])
+
+    def fork_join(depth: int, leaves: list) -> int:
+        if depth == 0:
+            leaves.append(None)
+        else:
+            with tbb.TaskGroup() as tasks:
+                tasks.run(fork_join, depth - 1, leaves)
+                fork_join(depth - 1, leaves)
+        return len(leaves)
+
+    measures = {group: timed(lambda: fork_join(14, []), 2**14, 2**14 - 1)}
+    yield Case("Recursive fork-join", "us a fork", measures)
+
+
+def import_cases() -> Iterator[Case]:
+    with tempfile.TemporaryDirectory() as cache:
+        # As in an installed package, the bytecode is there already.
+        variables = {**os.environ, "PYTHONDONTWRITEBYTECODE": "", "PYTHONPYCACHEPREFIX": cache}
+
+        def importing(statement: str) -> float:
+            program = f"from time import perf_counter as t; s = t(); {statement}; print(t() - s)"
+            command = [sys.executable, "-c", program]
+            return float(subprocess.check_output(command, env=variables)) * 1000
+
+        ours, theirs = "import pytbbobs", "import asyncio"
+        measures = {
+            statement: partial(importing, statement)
+            for statement in (
+                theirs,
+                ours,
+                "from pytbbobs import Pipeline",
+                "from pytbbobs import *",
+            )
+        }
+        for warm_up in measures.values():
+            warm_up()
+        yield Case("Importing", "ms", measures, [Target(ours, theirs, at_most=1)])
 
 
 def execute_cases() -> Iterator[Case]:

@@ -5,26 +5,29 @@ from pytbbobs._runtime import loader as _loader  # noqa: F401
 from pytbbobs._runtime import process as _process  # noqa: F401
 
 # isort: on
-from pytbbobs import flow, info, this_task_arena
-from pytbbobs._arenas.arena import TaskArena, create_numa_task_arenas
-from pytbbobs._arenas.constraints import Constraints, automatic
-from pytbbobs._arenas.control import GlobalControl, finalize
-from pytbbobs._arenas.diagnostics import VERSION as _VERSION
-from pytbbobs._arenas.diagnostics import diagnostics
-from pytbbobs._arenas.limits import ConcurrencyWarning
-from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
-from pytbbobs._arenas.waitable import TaskGroupStatus
-from pytbbobs._integrations import joblib as _joblib  # noqa: F401
-from pytbbobs._integrations import threadpoolctl as _threadpoolctl  # noqa: F401
-from pytbbobs._pipeline.pipeline import Pipeline
-from pytbbobs._runtime.formatting import publish as _publish
-from pytbbobs._runtime.moved import alias_moved_modules as _alias_moved_modules
-from pytbbobs._tasks.executor import ArenaExecutor
-from pytbbobs._tasks.group import TaskGroup, parallel_for
-from pytbbobs._tracing.findings import Finding
-from pytbbobs._tracing.trace import Trace, trace
+import importlib as _importlib
+import typing as _typing
 
-__version__ = _VERSION
+from pytbbobs._arenas import limits as _limits  # noqa: F401  (they bind other libraries too)
+from pytbbobs._integrations import registration as _registration  # noqa: F401
+from pytbbobs._runtime.moved import alias_moved_modules as _alias_moved_modules
+
+if _typing.TYPE_CHECKING:
+    from pytbbobs import flow, info, this_task_arena
+    from pytbbobs._arenas.arena import TaskArena, create_numa_task_arenas
+    from pytbbobs._arenas.constraints import Constraints, automatic
+    from pytbbobs._arenas.control import GlobalControl, finalize
+    from pytbbobs._arenas.diagnostics import diagnostics
+    from pytbbobs._arenas.limits import ConcurrencyWarning
+    from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
+    from pytbbobs._arenas.waitable import TaskGroupStatus
+    from pytbbobs._pipeline.pipeline import Pipeline
+    from pytbbobs._tasks.executor import ArenaExecutor
+    from pytbbobs._tasks.group import TaskGroup, parallel_for
+    from pytbbobs._tracing.findings import Finding
+    from pytbbobs._tracing.trace import Trace, trace
+
+    __version__: str
 
 __all__ = [
     "ArenaExecutor",
@@ -50,5 +53,41 @@ __all__ = [
     "trace",
 ]
 
-_publish(globals())
+# Each module is imported on first use. A name that is not here is a submodule.
+_DEFINED_IN = {
+    "ArenaExecutor": "_tasks.executor",
+    "ConcurrencyWarning": "_arenas.limits",
+    "Constraints": "_arenas.constraints",
+    "Finding": "_tracing.findings",
+    "GlobalControl": "_arenas.control",
+    "PinningObserver": "_arenas.observer",
+    "Pipeline": "_pipeline.pipeline",
+    "TaskArena": "_arenas.arena",
+    "TaskGroup": "_tasks.group",
+    "TaskGroupStatus": "_arenas.waitable",
+    "TaskSchedulerObserver": "_arenas.observer",
+    "Trace": "_tracing.trace",
+    "automatic": "_arenas.constraints",
+    "create_numa_task_arenas": "_arenas.arena",
+    "diagnostics": "_arenas.diagnostics",
+    "finalize": "_arenas.control",
+    "parallel_for": "_tasks.group",
+    "trace": "_tracing.trace",
+    "__version__": "_arenas.diagnostics",
+}
+
+if not _typing.TYPE_CHECKING:  # which would otherwise accept any name
+
+    def __getattr__(name: str) -> object:
+        if name in _DEFINED_IN:
+            module = _importlib.import_module(f"pytbbobs.{_DEFINED_IN[name]}")
+            return globals().setdefault(name, getattr(module, name))
+        if name in __all__:
+            return _importlib.import_module(f"pytbbobs.{name}")
+        raise AttributeError(f"module 'pytbbobs' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *__all__, *_DEFINED_IN})
+
+
 _alias_moved_modules()

@@ -121,6 +121,17 @@ class Work(metaclass=_Pybind11Type):
     def is_running_here(self) -> bool: ...
 
 # tasks
+def run_task(
+    group: Group,
+    arena: Arena,
+    fn: object,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    on_failure: Callable[[BaseException], object],
+    enqueued: bool,
+    awaited: bool,
+    /,
+) -> None: ...
 def execute(
     handle: object, fn: Callable[..., _R], args: tuple[Any, ...], kwargs: dict[str, Any], /
 ) -> _R: ...
@@ -130,17 +141,6 @@ _OnFailure = Callable[[BaseException], None]
 class Group(Work):
     @staticmethod
     def create() -> Group: ...
-    def run(
-        self,
-        arena: Arena,
-        fn: object,
-        args: tuple[Any, ...],
-        kwargs: dict[str, Any],
-        on_failure: _OnFailure,
-        enqueued: bool,
-        awaited: bool,
-        /,
-    ) -> None: ...
     def run_range(
         self,
         arena: Arena,
@@ -208,6 +208,7 @@ class Source(Node):
     def start_counting(self, first: int, step: int, count: int, /) -> None: ...
 
 class Graph(Work):
+    isolates_bodies: bool
     is_pipeline: bool
     @staticmethod
     def create(arena: Arena, /) -> Graph: ...
@@ -217,6 +218,7 @@ class Graph(Work):
     def try_reset(self, arena: Arena, clear_edges: bool, /) -> bool: ...
     def busy(self) -> bool: ...
     def has_bodies_to_run(self) -> bool: ...
+    def tasks_started(self) -> int: ...
     def is_misplaced(self) -> bool: ...
     def take_first_drops(self) -> list[int]: ...
     def find_gaps(self) -> list[tuple[int, int]]: ...

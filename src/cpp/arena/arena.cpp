@@ -49,7 +49,7 @@ Arena::Arena(const ArenaSettings& settings, std::optional<DedicatedThreads::Owne
                                   threads.has_value())),
       threads_(std::move(threads)), concurrency(settings.constraints.max_concurrency),
       reserved_slots(settings.reserved_slots), slots(slot_count(concurrency, reserved_slots)),
-      implicit(false) {
+      implicit(false), priority(settings.priority) {
     observer_->observe(true);
     if (threads_)
         dedicated()->set_arena(
@@ -60,7 +60,7 @@ Arena::Arena(int default_concurrency)
     : native_(std::make_shared<NativeArena>(implicit_arena())),
       observer_(new ArenaObserver(*native_, false, false, false)), concurrency(default_concurrency),
       reserved_slots(1), slots(slot_count(tbb::info::default_concurrency(), reserved_slots)),
-      implicit(true) {
+      implicit(true), priority(NativeArena::priority::normal) {
     observer_->observe(true);
 }
 

@@ -5,6 +5,7 @@
 #include "arena/arena_observer.hpp"
 #include "arena/dedicated_threads.hpp"
 #include "arena/helper_threads.hpp"
+#include "arena/worker_sharing.hpp"
 #include "python/lifecycle.hpp"
 
 #include <oneapi/tbb/task_arena.h>
@@ -96,6 +97,8 @@ class Arena : public std::enable_shared_from_this<Arena> {
         advertise_new_work();
         if (threads_)
             dedicated()->on_task_submitted();
+        else
+            sharing.on_task_submitted();
     }
     void readvertise_to_own_threads();
 
@@ -130,10 +133,12 @@ class Arena : public std::enable_shared_from_this<Arena> {
     const int reserved_slots;
     const int slots; // oneTBB gives an arena with a reserved slot at least two
     const bool implicit;
+    const tbb::task_arena::priority priority;
     HelperThreads helpers{*this};
     std::atomic<int> stalled_waiters{0}; // isolated waits that find nothing they may run
     WaitList sleeping_waiters;
     std::atomic<unsigned> advertisements{0};
+    WorkerSharing sharing{*this}; // of a shared arena
 };
 
 // Calls `callable` in a new isolated region.

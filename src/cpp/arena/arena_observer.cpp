@@ -157,8 +157,12 @@ void ArenaObserver::on_scheduler_entry(bool is_worker) {
     OccupiedSlot& slot = ThreadContext::here().push_slot(*this, is_worker);
     slot.sets_mask = pinned;
     ++inside_;
-    if (is_worker)
+    if (slot.is_unseen)
+        return;
+    if (slot.is_worker && !dedicated) {
+        ++worker_entries_;
         on_shared_worker_entry();
+    }
     if (!on_main_thread())
         set_threads_started(true);
     trace::record_instant(
@@ -187,12 +191,15 @@ void ArenaObserver::on_scheduler_exit(bool) {
         if (slot.restore_on_leaving)
             slot.mask.apply();
     }
-    trace::record_instant({.kind = trace::Kind::exit,
-                           .arena = observer.id,
-                           .value = slot.is_worker,
-                           .slot = slot.index});
-    if (slot.is_worker && !observer.dedicated)
+    if (!slot.is_unseen)
+        trace::record_instant({.kind = trace::Kind::exit,
+                               .arena = observer.id,
+                               .value = slot.is_worker,
+                               .slot = slot.index});
+    if (slot.is_worker && !observer.dedicated) {
+        ++observer.worker_exits_;
         on_shared_worker_exit();
+    }
     thread.pop_slot();
     --observer.inside_;
     if (!forked())

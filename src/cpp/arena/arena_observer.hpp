@@ -45,6 +45,9 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
     static void answer_closing_observers(ThreadContext& thread) noexcept;
 
     bool was_ever_observed() const { return last_serial_.load(std::memory_order_relaxed) > 0; }
+    // Of oneTBB's workers.
+    int workers_inside() const { return static_cast<int>(worker_entries_ - worker_exits_); }
+    unsigned worker_entries() const { return worker_entries_.load(); }
     int threads_inside() const { return inside_.load(); }
 
     const std::uint32_t id;
@@ -63,6 +66,7 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
 
     static inline std::atomic<std::uint64_t> epoch_{1};
     std::atomic<int> inside_{0};
+    std::atomic<unsigned> worker_entries_{0}, worker_exits_{0};
     tbb::spin_mutex mutex_; // guards subscriptions_, and changes to last_serial_
     std::vector<std::shared_ptr<Subscription>> subscriptions_;
     std::atomic<std::uint64_t> last_serial_{0};

@@ -90,6 +90,9 @@ OccupiedSlot& ThreadContext::push_slot(ArenaObserver& observer, bool is_worker) 
     auto assigned = std::exchange(assigned_slot, std::nullopt);
     fresh->index = assigned ? assigned->index : tbb::this_task_arena::current_thread_index();
     fresh->is_worker = assigned ? assigned->is_worker : is_worker;
+    fresh->is_unseen = unseen_below_slot && fresh->index < *unseen_below_slot;
+    if (std::exchange(unseen_below_slot, std::nullopt))
+        fresh->is_worker = !fresh->is_unseen;
     fresh->epoch = fresh->last_subscription = 0;
     fresh->in_hooks = fresh->mask_saved = fresh->restore_on_leaving = fresh->restore_early = false;
     return *(slot = fresh);

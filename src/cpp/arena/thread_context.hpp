@@ -32,6 +32,7 @@ struct OccupiedSlot {
     OccupiedSlot* outer = nullptr;
     int index = 0; // in a dedicated arena ours, and otherwise oneTBB's
     bool is_worker = false;
+    bool is_unseen = false;
     bool in_hooks = false;
     std::uint64_t epoch = 0;
     std::uint64_t last_subscription = 0;
@@ -96,6 +97,9 @@ class ThreadContext {
         bool is_worker;
     };
     std::optional<Assignment> assigned_slot;
+    // Set just before it enters a shared one for arena/worker_sharing.hpp. In a slot below this it
+    // will run nothing, and observers are not told. In any other it counts as a worker.
+    std::optional<int> unseen_below_slot;
 
     OccupiedSlot* slot = nullptr;
     Frame* frame = nullptr;

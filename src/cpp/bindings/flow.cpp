@@ -184,6 +184,7 @@ void bind_graph(py::module_& module) {
                         graph.cast<Graph&>().set_owner(graph.ptr());
                         return graph;
                     })
+        .def_readwrite("isolates_bodies", &Graph::isolates_bodies)
         .def_readwrite("is_pipeline", &Graph::is_pipeline)
         .def("keep", [](Graph& graph, Ref object) { graph.keep(std::move(object)); })
         .def("connect", &Graph::connect)
@@ -191,6 +192,7 @@ void bind_graph(py::module_& module) {
         .def("try_reset", &Graph::try_reset)
         .def("busy", &Graph::busy)
         .def("has_bodies_to_run", &Graph::has_bodies_to_run)
+        .def("tasks_started", &Graph::tasks_started)
         .def("is_misplaced", &Graph::is_misplaced)
         .def("take_first_drops", take_first_drops)
         .def("find_gaps", find_gaps)

@@ -7,7 +7,8 @@ namespace pytbbobs {
 
 namespace {
 
-// Written against the C API, because pybind11's argument handling would double the cost of a call.
+// These two are written against the C API, because pybind11's argument handling would double the
+// cost of a call.
 PyObject* execute_fast(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return as_c_function([&] {
         if (count != 4 || !PyTuple_Check(args[2]) || !PyDict_Check(args[3]))
@@ -17,8 +18,21 @@ PyObject* execute_fast(PyObject*, PyObject* const* args, Py_ssize_t count) {
     });
 }
 
+PyObject* run_task(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    return as_c_function([&] {
+        if (count != 8 || !PyTuple_Check(args[3]) || !PyDict_Check(args[4]))
+            raise(PyExc_TypeError,
+                  "run_task(group, arena, callable, args, kwargs, on_failure, enqueued, awaited)");
+        value_of<Group>(args[0])->run(
+            *value_of<Arena>(args[1]), {Ref::borrow(args[1]), Ref::borrow(args[5])},
+            {args[2], args[3], args[4]}, args[6] == Py_True, args[7] == Py_True);
+        return Ref::borrow(Py_None);
+    });
+}
+
 PyMethodDef functions[] = {
     {"execute", _PyCFunction_CAST(execute_fast), METH_FASTCALL, nullptr},
+    {"run_task", _PyCFunction_CAST(run_task), METH_FASTCALL, nullptr},
     {},
 };
 
@@ -33,19 +47,11 @@ void bind_tasks(py::module_& module) {
                         group.cast<Group&>().set_owner(group.ptr());
                         return group;
                     })
-        .def("run",
-             [](Group& group, py::object arena, Ref callable, Ref args, Ref kwargs, Ref on_failure,
-                bool enqueued, bool awaited) {
-                 group.run(arena.cast<Arena&>(),
-                           {Ref::borrow(arena.ptr()), callable, args, kwargs, on_failure}, enqueued,
-                           awaited);
-             })
         .def("run_range",
              [](Group& group, py::object arena, Ref callable, Ref on_failure, std::size_t size,
                 std::size_t grain) {
-                 group.run_range(arena.cast<Arena&>(),
-                                 {Ref::borrow(arena.ptr()), callable, {}, {}, on_failure}, size,
-                                 grain);
+                 group.run_range(arena.cast<Arena&>(), {Ref::borrow(arena.ptr()), on_failure},
+                                 callable, size, grain);
              })
         .def("uncancel", &Group::uncancel);
 }

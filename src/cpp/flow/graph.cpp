@@ -138,8 +138,13 @@ void Graph::on_task_created() noexcept {
 }
 
 void Graph::on_task_finished() noexcept {
-    if (auto* threads = own_arena().dedicated(); threads && !stopped())
-        threads->on_task_taken();
+    Arena& arena = own_arena();
+    if (arena.dedicated() && !stopped()) {
+        arena.dedicated()->on_task_taken();
+    } else if (!stopped()) {
+        arena.sharing.on_task_started(false);
+        arena.sharing.on_task_finished();
+    }
     release();
 }
 
@@ -183,6 +188,7 @@ int Graph::traverse(visitproc visit, void* arg) const {
 Graph::Running::Running(Graph& graph)
     : graph_(graph), outer_(std::exchange(innermost_running, &graph)) {
     ++graph.running_tasks_;
+    ++graph.tasks_started_;
 }
 
 Graph::Running::~Running() {

@@ -59,6 +59,7 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     // False if a task or another call is in the graph.
     bool try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges);
     bool has_bodies_to_run();
+    std::uint64_t tasks_started() const { return tasks_started_; } // for the benchmarks
 
     // Spans a task that runs bodies.
     class Running;
@@ -77,7 +78,10 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     void notify_on_cancel(Notifier& notifier);
     int traverse(visitproc visit, void* arg) const;
 
-    bool is_pipeline = false; // set before any node is added
+    // These two are set before any node is added. The first keeps a body that waits from running
+    // the graph's other bodies meanwhile.
+    bool isolates_bodies = false;
+    bool is_pipeline = false;
     NodeList first_drops;     // nodes that have dropped a message, for the first time
     NodeList gaps;            // sequencers that may be waiting for a number
     MessageStore store;
@@ -109,6 +113,7 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     std::atomic<PyObject*> idle_callback_{nullptr};
     bool destroying_ = false;
     alignas(64) std::atomic<int> running_tasks_{0};
+    std::atomic<std::uint64_t> tasks_started_{0};
 };
 
 class Graph::Running {

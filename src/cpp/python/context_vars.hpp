@@ -5,6 +5,17 @@
 
 namespace pytbbobs {
 
+// Setting a variable replaces a context's mapping. The collector's hook is the only public way to
+// see it, as the last thing visited.
+inline PyObject* mapping_of(PyObject* context) noexcept {
+    PyObject* last = nullptr;
+    auto note = [](PyObject* visited, void* found) {
+        return *static_cast<PyObject**>(found) = visited, 0;
+    };
+    PyContext_Type.tp_traverse(context, note, &last);
+    return last;
+}
+
 class ContextScope {
   public:
     ContextScope() = default;
@@ -46,16 +57,7 @@ class ContextScope {
     PyObject* copy() const { return copy_.get(); }
 
   private:
-    // Setting a variable replaces a context's mapping. The collector's hook is the only public
-    // way to see it, as the last thing visited.
-    PyObject* mapping() const noexcept {
-        PyObject* last = nullptr;
-        auto note = [](PyObject* visited, void* found) {
-            return *static_cast<PyObject**>(found) = visited, 0;
-        };
-        PyContext_Type.tp_traverse(copy_.get(), note, &last);
-        return last;
-    }
+    PyObject* mapping() const noexcept { return mapping_of(copy_.get()); }
 
     PyObject* first_mapping_ = nullptr; // the original keeps it alive
     PyObject* original_ = nullptr;

@@ -19,7 +19,7 @@ inline bool attach(LazyAttach& python) {
 template <class Body> auto make_task(Work& work, Arena& arena, IsolationTag isolation, Body body) {
     work.hold();
     arena.on_task_submitted();
-    return [owner = &work, threads = arena.dedicated(), isolation,
+    return [owner = &work, &arena, threads = arena.dedicated(), isolation,
             body = std::move(body)](auto destroy) mutable {
         Work& work = *owner;
         LazyAttach python;
@@ -28,8 +28,12 @@ template <class Body> auto make_task(Work& work, Arena& arena, IsolationTag isol
         if (!stopped()) {
             Frame frame(Frame::Kind::task, isolation, &work);
             ++frame.thread.tasks_run;
+            if (!threads)
+                arena.sharing.on_task_started(frame.thread.slot && frame.thread.slot->is_worker);
             ArenaObserver::sync_observers(frame.thread);
             stop_unwinding([&] { body(python); });
+            if (!threads && !stopped())
+                arena.sharing.on_task_finished();
         }
         if (!forked()) {
             destroy();
@@ -67,8 +71,9 @@ template <class Body> void requeue(Work& work, Arena& arena, Body body) {
 
 // Behind the arena's other work. oneTBB lends a thread for it if a shared arena has no worker.
 template <class Body> void enqueue(Work& work, Arena& arena, Body body) {
-    tbb_private::enqueue_task(arena.native(),
-                              make_task(work, arena, no_isolation, std::move(body)));
+    auto task = make_task(work, arena, no_isolation, std::move(body));
+    arena.sharing.on_task_enqueued();
+    tbb_private::enqueue_task(arena.native(), std::move(task));
 }
 
 } // namespace pytbbobs

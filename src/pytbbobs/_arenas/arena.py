@@ -20,6 +20,7 @@ from pytbbobs._arenas.state import (
 )
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
 from pytbbobs._runtime import checks, green_threads
+from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 
 P = ParamSpec("P")
@@ -61,6 +62,7 @@ class ArenaHandle:
         self.lock = threading.RLock()  # guards initialising, and changes to the settings
 
 
+@public
 class TaskArena(HasState):
     """A place for tasks to run, with a slot for each thread that may work there at once.
 
@@ -256,10 +258,11 @@ def enqueue_in(
             "enqueue(fn, group) would pass the group to fn and never wait for it: write "
             "TaskGroup(arena).enqueue(fn)"
         )
-    task = _core.Group.create()
-    task.run(state, fn, args, kwargs, functools.partial(_report_failure, fn), True, False)
+    on_failure = functools.partial(_report_failure, fn)
+    _core.run_task(_core.Group.create(), state, fn, args, kwargs, on_failure, True, False)
 
 
+@public
 def create_numa_task_arenas(
     constraints: Constraints | None = None, reserved_slots: int = 0, *, dedicated: bool = False
 ) -> list[TaskArena]:

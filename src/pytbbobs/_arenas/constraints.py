@@ -7,6 +7,7 @@ from typing import Final, Self
 from pytbbobs import _core
 from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._runtime import checks
+from pytbbobs._runtime.publishing import public
 
 automatic: Final = -1
 """Leaves a setting to oneTBB."""
@@ -18,6 +19,7 @@ Placement = tuple[int, int, int]
 ANYWHERE: Placement = (automatic, automatic, automatic)
 
 
+@public
 @dataclasses.dataclass(kw_only=True, slots=True)
 class Constraints:
     """A NUMA node, a core type, threads per core and a concurrency, each `automatic` by default.

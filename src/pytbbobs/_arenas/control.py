@@ -10,6 +10,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.limits import Request, limits
 from pytbbobs._arenas.state import ArenaState, forget_implicit_arena
 from pytbbobs._runtime import checks, registry
+from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 
 _MAX_THREADS = 2**16
@@ -20,6 +21,7 @@ class _ControlState(NamedTuple):
     close: "weakref.finalize[[Request], GlobalControl]"
 
 
+@public
 class GlobalControl(HasState):
     """Sets process-wide limits from now until it is closed, dropped, or its `with` block ends.
 
@@ -76,6 +78,7 @@ class GlobalControl(HasState):
         return f"GlobalControl(max_allowed_parallelism={threads}, thread_stack_size={stack})"
 
 
+@public
 def finalize() -> None:
     """Waits for oneTBB's threads to end. The scheduler starts again when it is next used.
 

@@ -9,8 +9,9 @@ from pytbbobs import _core
 from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.limits import limits
 from pytbbobs._runtime.loader import loaded_libraries
+from pytbbobs._runtime.publishing import public
 
-VERSION = importlib.metadata.version("pytbbobs")
+__version__ = importlib.metadata.version("pytbbobs")
 
 
 def gil_enabled() -> bool:
@@ -22,12 +23,13 @@ class Diagnostics(dict[str, Any]):
         return "\n".join(f"{name:<20} {value}" for name, value in self.items())
 
 
+@public
 def diagnostics() -> dict[str, Any]:
     """The versions, libraries, topology and limits in force. Prints as a table."""
     numa_nodes = _core.numa_nodes()  # makes oneTBB load tbbbind
     libraries = loaded_libraries("libtbb.so") + loaded_libraries("libtbb_debug.so")
     return Diagnostics(
-        pytbbobs=VERSION,
+        pytbbobs=__version__,
         python=platform.python_version(),
         gil_enabled=gil_enabled(),
         onetbb=_core.runtime_version(),

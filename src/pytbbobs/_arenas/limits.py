@@ -9,12 +9,14 @@ from pytbbobs import _core
 from pytbbobs._arenas.defaults import default_and_cause, default_limit
 from pytbbobs._runtime import checks, os_limits, registry
 from pytbbobs._runtime.loader import loaded_libraries
+from pytbbobs._runtime.publishing import public
 
 # Python's recursion limits assume its own threads' stack; 3.13 overflows oneTBB's 4 MiB.
 _DEFAULT_STACK = 8 * 2**20
 _OS_READING_LASTS = 0.1
 
 
+@public
 class ConcurrencyWarning(RuntimeWarning):
     """Fewer threads can run than were asked for."""
 

@@ -11,6 +11,7 @@ from pytbbobs._arenas.arena import TaskArena, check_arena, state_or_current
 from pytbbobs._arenas.constraints import cpus_of, placement_of
 from pytbbobs._arenas.state import ArenaState
 from pytbbobs._runtime import checks
+from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState, missing_super_init
 
 # Guards switching observers on and off. No hook is called or waited for under it.
@@ -107,6 +108,7 @@ class _Observing(HasState, metaclass=_ObserverType):
         return f"<{type(self).__module__}.{type(self).__qualname__} {'on' if on else 'off'}>"
 
 
+@public
 class TaskSchedulerObserver(_Observing):
     """Subclass this, and override the hooks that you need. It is off until `observe()`.
 
@@ -138,6 +140,7 @@ def _find_overrides(observer: Any, observed: ArenaState) -> None:
     observer._pytbbobs.core.set_overrides(observer, *map(is_overridden, hooks))
 
 
+@public
 class PinningObserver(_Observing):
     """Pins threads while they are in the arena, and restores them after, without the GIL.
 

@@ -4,9 +4,11 @@ import enum
 from typing import Protocol
 
 from pytbbobs._arenas.state import ArenaState
+from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 
 
+@public
 class TaskGroupStatus(enum.StrEnum):
     """How a group's tasks ended."""
 

@@ -1,11 +1,10 @@
 """Runs a function once a package has been imported, without importing that package."""
 
-import importlib.abc
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
+from typing import Any, cast
 
 
 def after_import(name: str, callback: Callable[[], object]) -> None:
@@ -15,7 +14,7 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
         sys.meta_path.insert(0, _Finder(name, callback))
 
 
-class _Finder(importlib.abc.MetaPathFinder):
+class _Finder:
     """Leaves the search to the finders behind it."""
 
     def __init__(self, name: str, callback: Callable[[], object]) -> None:
@@ -29,12 +28,12 @@ class _Finder(importlib.abc.MetaPathFinder):
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
                 if hasattr(spec.loader, "exec_module"):
-                    spec.loader = _Loader(spec.loader, self._callback)
+                    spec.loader = cast(Any, _Loader(spec.loader, self._callback))
                 return spec
         return None
 
 
-class _Loader(importlib.abc.Loader):
+class _Loader:
     def __init__(self, loader: Any, callback: Callable[[], object]) -> None:
         self._loader, self._callback = loader, callback
 

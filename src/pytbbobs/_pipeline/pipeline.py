@@ -12,6 +12,7 @@ from pytbbobs._pipeline.plan import Plan, Stage
 from pytbbobs._pipeline.run import AFTER_INTERRUPT, IN_FULL, Run
 from pytbbobs._runtime import checks, green_threads
 from pytbbobs._runtime.progress import Progress
+from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs._tasks.native import Native
 from pytbbobs.flow._body_nodes import check_iterable
@@ -87,6 +88,7 @@ class _PipelineState:
             return Progress(None, "items")
 
 
+@public
 class Pipeline(HasState, Generic[T]):
     """Passes a source's items through stages that run in parallel, with bounded memory.
 

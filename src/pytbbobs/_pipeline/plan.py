@@ -12,7 +12,6 @@ from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs._tasks.native import Native
 from pytbbobs.flow._errors import Failure
 
-
 LARGEST_AUTO_WINDOW = 1024
 
 

@@ -46,7 +46,7 @@ class Run:
         arena, default = self._choose_arena()
         self.graph = Graph(public_arena(arena), "pipeline")
         self._graph = self.graph._pytbbobs
-        self._graph.core.is_pipeline = True
+        self._graph.core.is_pipeline = self._graph.core.isolates_bodies = True
         self._arenas = {self._graph.arena}
         self._stages: list[_core.Node] = []
         self._segments = self._build(default)

@@ -38,8 +38,10 @@ def any_function(name: str, value: object) -> None:
 
 
 def function(name: str, value: object) -> None:
-    any_function(name, value)
-    if getattr(getattr(value, "__code__", None), "co_flags", 0) & inspect.CO_COROUTINE:
+    if not callable(value):
+        any_function(name, value)
+    code = getattr(value, "__code__", None)
+    if code is not None and getattr(code, "co_flags", 0) & inspect.CO_COROUTINE:
         raise TypeError(
             f"{name} cannot be an `async def` function, since nothing would await it; only a "
             "Pipeline's stages can"

@@ -56,4 +56,4 @@ def _report_all() -> None:
             failures.report_if_unseen()
 
 
-process.before_exit.append(_report_all)
+process.before_exit.insert(0, _report_all)  # after the executors have finished

@@ -1,9 +1,7 @@
 """Text for people."""
 
-import inspect
 import unicodedata
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 
 def printable(text: str) -> str:
@@ -41,10 +39,3 @@ def table(header: Sequence[str], rows: Sequence[Sequence[str]]) -> str:
         return padding + cell if column else cell + padding
 
     return "\n".join("  ".join(map(align, line, range(len(line)))) for line in lines)
-
-
-def publish(module: Mapping[str, Any]) -> None:
-    """Makes a package's classes and functions print under its name, not their file's."""
-    for name in module["__all__"]:
-        if inspect.isclass(module[name]) or inspect.isfunction(module[name]):
-            module[name].__module__ = module["__name__"]

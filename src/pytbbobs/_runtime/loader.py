@@ -1,29 +1,38 @@
 """Loads libtbb, and then the extension module."""
 
 import ctypes
+import glob
 import importlib
-import importlib.metadata
 import os
-from pathlib import Path
+import sys
 
 _SONAME = "libtbb.so.12"
 
 
+def _lines(path: str) -> list[str]:
+    with open(path, "rb") as file:
+        return os.fsdecode(file.read()).splitlines()
+
+
 def loaded_libraries(prefix: str) -> list[str]:
     """The paths of the shared libraries in this process whose file names start with `prefix`."""
-    lines = os.fsdecode(Path("/proc/self/maps").read_bytes()).splitlines()
+    lines = _lines("/proc/self/maps")
     paths = (line.split(maxsplit=5)[-1] for line in lines)
     return sorted({path for path in paths if os.path.basename(path).startswith(prefix)})
 
 
-def _wheel_library() -> Path | None:
-    """The tbb wheel puts libtbb under the environment's prefix, where no loader looks."""
-    try:
-        files = importlib.metadata.files("tbb") or []
-    except importlib.metadata.PackageNotFoundError:
-        return None
-    paths = (Path(str(file.locate())).resolve() for file in files if file.name == _SONAME)
-    return next((path for path in paths if path.exists()), None)
+def _wheel_library() -> str | None:
+    """The tbb wheel puts libtbb under the environment's prefix, where no loader looks.
+
+    Importing importlib.metadata for this would take longer than all the rest of our import.
+    """
+    for folder in sys.path:
+        for record in glob.iglob("tbb-[0-9]*.dist-info/RECORD", root_dir=folder or "."):
+            for line in _lines(os.path.join(folder, record)):
+                path = os.path.join(folder, line.rsplit(",", 2)[0])
+                if os.path.basename(path) == _SONAME and os.path.exists(path):
+                    return os.path.realpath(path)
+    return None
 
 
 def _refuse_subinterpreter() -> None:
@@ -43,7 +52,7 @@ def _load() -> None:
     ours = _wheel_library()
     # A second copy would be a second scheduler.
     if ours and not already_loaded:
-        ctypes.CDLL(str(ours))
+        ctypes.CDLL(ours)
     try:
         importlib.import_module("pytbbobs._core")
     except ImportError as error:

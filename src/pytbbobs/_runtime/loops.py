@@ -3,7 +3,9 @@
 import asyncio
 import contextlib
 import contextvars
+import itertools
 import math
+import operator
 import sys
 import threading
 from collections.abc import Callable, Coroutine
@@ -23,7 +25,8 @@ class AsyncioLoop:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._tasks: list[asyncio.Task[None]] = []
+        self._prune_at = 0
 
     def call(self, function: Callable[..., object], *args: object) -> None:
         """From any thread. Does nothing once the loop has closed."""
@@ -36,17 +39,23 @@ class AsyncioLoop:
     def start_task(
         self, variables: contextvars.Context, function: AsyncFunction, args: tuple[object, ...]
     ) -> None:
-        task = self._loop.create_task(function(*args), context=variables)
-        self._tasks.add(task)
-        task.add_done_callback(self._tasks.discard)
+        self._tasks.append(self._loop.create_task(function(*args), context=variables))
+        # A callback for each task that ends would cost a turn of the loop's queue.
+        if len(self._tasks) > self._prune_at:
+            self._prune()
+
+    def _prune(self) -> None:
+        self._tasks = list(itertools.filterfalse(operator.methodcaller("done"), self._tasks))
+        self._prune_at = 2 * len(self._tasks)
 
     def cancel_tasks(self) -> None:
         for task in self._tasks:
             task.cancel()
 
     async def join_tasks(self, timeout: float | None) -> None:
+        self._prune()
         if self._tasks:
-            await asyncio.wait(set(self._tasks), timeout=timeout)
+            await asyncio.wait(self._tasks, timeout=timeout)
 
     async def let_others_run(self) -> None:
         await asyncio.sleep(0)

@@ -1,6 +1,8 @@
 """Keeps pickles of release 0.1.0 loading. They name the modules that then held the code."""
 
+import importlib
 import sys
+import types
 
 _NOW_IN = {
     "_arena": "_arenas.arena",
@@ -13,6 +15,14 @@ _NOW_IN = {
 }
 
 
+class _Alias(types.ModuleType):
+    def __getattr__(self, name: str) -> object:
+        if name.startswith("__"):  # tools that look through sys.modules ask for these
+            raise AttributeError(name)
+        new = _NOW_IN[self.__name__.removeprefix("pytbbobs.")]
+        return getattr(importlib.import_module(f"pytbbobs.{new}"), name)
+
+
 def alias_moved_modules() -> None:
-    for old, new in _NOW_IN.items():
-        sys.modules[f"pytbbobs.{old}"] = sys.modules[f"pytbbobs.{new}"]
+    for old in _NOW_IN:
+        sys.modules[f"pytbbobs.{old}"] = _Alias(f"pytbbobs.{old}")

@@ -15,6 +15,7 @@ from pytbbobs._arenas.arena import TaskArena, activate, public_arena
 from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints
 from pytbbobs._arenas.defaults import default_max_workers
 from pytbbobs._runtime import checks
+from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs._tasks.pool import Pool
 
@@ -32,6 +33,7 @@ class _FromPool:
         return self if executor is None else self._read(executor._pytbbobs)
 
 
+@public
 class ArenaExecutor(HasState, ThreadPoolExecutor):
     """A ThreadPoolExecutor whose tasks run in an arena, so that they can be placed and observed.
 

@@ -5,11 +5,12 @@ from collections.abc import Callable
 from typing import Any, ParamSpec, Self
 
 from pytbbobs import _core
-from pytbbobs._arenas.arena import TaskArena, check_arena, state_or_current
-from pytbbobs._arenas.state import ArenaState
+from pytbbobs._arenas.arena import TaskArena, activate, check_arena
+from pytbbobs._arenas.state import ArenaState, current_arena
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
 from pytbbobs._runtime import checks, green_threads
 from pytbbobs._runtime.failures import Failures, add_note
+from pytbbobs._runtime.publishing import public
 from pytbbobs._tasks.native import Native
 
 P = ParamSpec("P")
@@ -38,7 +39,8 @@ class _GroupState:
     ) -> None:
         checks.function("fn", fn)
         self._round.used = True
-        self.core.run(state_or_current(self._arena), fn, args, kwargs, self.fail, enqueued, True)
+        arena = current_arena() if self._arena is None else activate(self._arena)
+        _core.run_task(self.core, arena, fn, args, kwargs, self.fail, enqueued, True)
 
     def fail(self, exception: BaseException) -> None:
         with self._lock:
@@ -87,6 +89,7 @@ class _GroupState:
         awaited.report_if_unseen()
 
 
+@public
 class TaskGroup(BaseTaskGroup):
     """Tasks that are waited for, or cancelled, together. It can be used again after a wait.
 
@@ -136,6 +139,7 @@ class TaskGroup(BaseTaskGroup):
         return f"<pytbbobs.TaskGroup {'idle' if self._pytbbobs.core.idle() else 'running'}>"
 
 
+@public
 def parallel_for(
     indexes: range, body: Callable[[range], object] | Native, grainsize: int = 1
 ) -> None:
@@ -157,7 +161,7 @@ def parallel_for(
 
     if not indexes:
         return
-    arena = state_or_current(None)
+    arena = current_arena()
     # Enough parts to even out the load, and few enough that a call for each costs nothing.
     grainsize = max(grainsize, len(indexes) // (16 * arena.concurrency))
     with TaskGroup() as group:

@@ -6,6 +6,7 @@ import dataclasses
 from collections.abc import Iterator
 
 from pytbbobs._runtime import formatting
+from pytbbobs._runtime.publishing import public
 from pytbbobs._tracing.timeline import NodeTotals, Timeline
 
 _MILLISECOND = 1_000_000
@@ -14,6 +15,7 @@ _WORTH_JUDGING = 20 * _MILLISECOND
 _GIL_SAMPLE_PAUSE = _MILLISECOND // 10  # as in python/gil.cpp
 
 
+@public
 @dataclasses.dataclass(frozen=True)
 class Finding:
     """One fault in a traced run.

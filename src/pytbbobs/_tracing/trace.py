@@ -6,6 +6,7 @@ from typing import Any, Self
 
 from pytbbobs._runtime import checks, formatting
 from pytbbobs._runtime.files import StrPath, atomic_file
+from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs._tracing import chrome_format, findings, recording
 from pytbbobs._tracing.findings import Finding
@@ -39,6 +40,7 @@ class _TraceState:
         return self.recorded
 
 
+@public
 class Trace(HasState):
     """A record of which thread ran what, and where. Made by `trace()` or `Trace.load()`."""
 
@@ -98,6 +100,7 @@ class Trace(HasState):
         return f"<pytbbobs.Trace {self._pytbbobs.path!r} {calls}>"
 
 
+@public
 def trace(path: StrPath | None = None, *, max_events: int = 1_000_000) -> Trace:
     """Records the whole process during a `with` block, and then writes Chrome Trace Event JSON.
 

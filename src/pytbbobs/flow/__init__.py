@@ -1,6 +1,6 @@
 """oneTBB's flow graph: nodes that pass Python objects along edges."""
 
-from pytbbobs._runtime.formatting import publish as _publish
+from pytbbobs._runtime.publishing import publish as _publish
 from pytbbobs._tasks.native import Native, native
 from pytbbobs.flow._body_nodes import (
     AsyncNode,

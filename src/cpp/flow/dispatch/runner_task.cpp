@@ -10,6 +10,7 @@ namespace {
 Ticks brief_history() { return 100 * microsecond; }
 // The longest that a body which blocks among brief ones holds up the others.
 constexpr double watch_seconds = 0.001;
+constexpr int most_watch_rounds = 50; // other libraries' tasks may be waiting too
 // A body that waits may pick up its graph's next task, whose body waits too, and so on.
 constexpr int deepest_nesting = 8;
 
@@ -38,9 +39,8 @@ void RunnerTask::start(bool requeued) {
         if (victim_.empty())
             return victim_.pass_task_on();
         if (misplaced || !should_start(requeued))
-            return requeue(graph_, arena_, task(victim_, true));
-        // In a pipeline, a body that waits is kept from running the others meanwhile.
-        Frame bodies(Frame::Kind::isolate, graph_.is_pipeline ? new_isolation_tag() : isolation);
+            return stopped() ? void() : requeue(graph_, arena_, task(victim_, true));
+        Frame bodies(Frame::Kind::isolate, graph_.isolates_bodies ? new_isolation_tag() : isolation);
         isolated(bodies.isolation, [this] { run_bodies(); });
     });
 }
@@ -67,20 +67,28 @@ bool RunnerTask::should_start(bool requeued) {
     else if (now > history_.slice_ends)
         return false;
     Component* claimed = victim_.claimed(now);
-    return !claimed || victim_.reaches_beyond(*claimed) || !is_making_progress(*claimed);
+    return !claimed || !watch(*claimed);
 }
 
-// Watches the claimant for a moment.
-bool RunnerTask::is_making_progress(Component& claimed) {
+// True if the claimant is still making progress when this thread is wanted elsewhere. Going back to
+// oneTBB sooner would wake another thread for the task, which then spins for a millisecond.
+bool RunnerTask::watch(Component& claimed) {
     Parker parker;
     WaitList::Entry entry(victim_.claim_waiters, parker);
-    Ticks start = ticks(), before = claimed.progress();
-    if (!claimed.claimed_for(start))
-        return false;
-    parker.spin(20 * microsecond);
-    parker.sleep(after(watch_seconds));
-    Ticks now = ticks();
-    return claimed.claimed_for(now) && 2 * (claimed.progress() - before) > now - start;
+    for (int round = 0; round < most_watch_rounds; ++round) {
+        Ticks start = ticks(), before = claimed.progress();
+        if (claimed.claimed_for(start) != &victim_ || victim_.reaches_beyond(claimed))
+            return false;
+        parker.sleep(after(watch_seconds));
+        Ticks now = ticks();
+        if (stopped() || 2 * (claimed.progress() - before) < now - start)
+            return stopped();
+        DedicatedThreads* threads = arena_.dedicated();
+        if ((parker_ && parker_->woken()) || permits::limited() || victim_.empty() ||
+            (threads ? threads->are_wanted_elsewhere() : arena_.sharing.is_thread_wanted()))
+            break;
+    }
+    return true;
 }
 
 inline BodyNode* RunnerTask::take_from(BodyNode& node, Item& item, bool uses_entry) {

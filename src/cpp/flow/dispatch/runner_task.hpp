@@ -26,7 +26,7 @@ class RunnerTask {
     void start(bool requeued);
     bool must_requeue();
     bool should_start(bool requeued);
-    bool is_making_progress(Component& claimed);
+    bool watch(Component& claimed);
 
     void run_bodies();
     BodyNode* take_first(Item& item);
