@@ -237,6 +237,9 @@ def owner_of(process):
 @pytest.mark.parametrize("shared_first", [False, True])
 @own_process
 def test_when_the_os_refuses_threads_work_goes_on_or_the_call_raises(kind, room, shared_first):
+    for name in tbb.__all__:
+        getattr(tbb, name)  # imported while this user can still read the files
+
     def nap(item):
         threading.Event().wait(0.001)  # so that more threads are wanted
         return item

@@ -37,18 +37,6 @@ template <class Value> Value* value_of(PyObject* self) {
     return static_cast<Value*>(instance->simple_value_holder[0]);
 }
 
-// Runs the body of a C API function, turning what it throws into a Python exception.
-template <class Body> PyObject* as_c_function(Body body) {
-    try {
-        return body().release();
-    } catch (PythonError& error) {
-        set_exception(std::move(error.exception));
-    } catch (const std::exception& error) {
-        PyErr_SetString(PyExc_RuntimeError, error.what());
-    }
-    return nullptr;
-}
-
 void bind_python(py::module_& module);
 void bind_trace(py::module_& module);
 void bind_arena(py::module_& module);

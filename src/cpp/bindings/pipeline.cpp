@@ -1,8 +1,8 @@
 // Binds pipeline/: the two ends of a segment, the inputs between segments, and the consumer.
 #include "bindings/casters.hpp"
-#include "pipeline/consumer.hpp"
 #include "pipeline/expansion.hpp"
 #include "pipeline/regrouping.hpp"
+#include "pipeline/results.hpp"
 
 namespace pytbbobs {
 namespace {
@@ -61,19 +61,15 @@ void bind_classes(py::module_& module) {
              [](SegmentOutput& output, Node& stage) {
                  dynamic_cast<BodyNode&>(stage).segment_output = &output;
              });
-    auto make_iterator = py::custom_type_setup([](PyHeapTypeObject* type) {
-        type->ht_type.tp_iter = PyObject_SelfIter;
-        type->ht_type.tp_iternext = [](PyObject* self) {
-            return as_c_function([self] { return value_of<Consumer>(self)->next(); });
-        };
-    });
-    GraphOwned<Consumer, Node>(module, "Consumer", make_iterator);
+    GraphOwned<Consumer, Node>(module, "Consumer");
 }
 
 } // namespace
 
 void bind_pipeline(py::module_& module) {
     expansion::create_type();
+    results::create_type(value_of<Consumer>);
+    module.def("iterate_results", results::iterate);
     PyModule_AddFunctions(module.ptr(), functions);
     bind_classes(module);
     module.def(

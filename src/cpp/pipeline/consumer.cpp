@@ -2,6 +2,8 @@
 
 #include "flow/dispatch/runner_task.hpp"
 
+#include <algorithm>
+
 namespace pytbbobs {
 namespace {
 
@@ -54,6 +56,8 @@ inline Consumer::Found Consumer::take_or_run(Item& item, ThreadContext& thread) 
     {
         Frame frame(Frame::Kind::task, no_isolation, &graph);
         BodyRunner runner(source_.ready_queues.local(), thread, nullptr, variables_);
+        if (source_.has_reader())
+            expect_gil_handover(runner.now());
         found = output_.take_or_run(item, runner);
         now = runner.now();
         variables_.suspend();
@@ -110,8 +114,9 @@ void Consumer::judge_stages() {
         return;
     calls_judged_ += calls;
     busy_judged_ += busy;
-    bool brief = busy < calls * brief_stage() &&
-                 !source_.ready_queues.arena->observer().was_ever_observed();
+    // One slow sample may only mean that the OS took the CPU away.
+    brief_samples_ = std::clamp(brief_samples_ + (busy < calls * brief_stage() ? 1 : -1), 0, 4);
+    bool brief = brief_samples_ > 0 && !source_.ready_queues.arena->observer().was_ever_observed();
     if (std::exchange(runs_stages_, brief) == brief)
         return;
     source_.item_read = brief ? &output_.ready : nullptr;

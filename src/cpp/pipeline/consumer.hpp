@@ -35,6 +35,7 @@ class Consumer final : public Node {
 
     bool runs_stages_ = false;
     bool gathers_ = false; // it sleeps until several items are there
+    int brief_samples_ = 0;
     unsigned steps_ = 0, waits_until_gathering_ = 0;
     Ticks reviewed_at_ = ticks(), let_others_run_at_ = reviewed_at_;
     std::int64_t calls_judged_ = 0, busy_judged_ = 0;

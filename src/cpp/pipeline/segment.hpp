@@ -19,6 +19,7 @@ class SegmentInput : public SourceNode {
 
     // Reads the iterator on the calling thread, instead of start(), until it or this node ends.
     void read_on_this_thread(Ref iterator);
+    bool has_reader() const { return has_reader_.load(std::memory_order_relaxed); }
     bool is_reading() const { return reading_.load(); }
     void stop();
     void wake();

@@ -41,7 +41,7 @@ void SegmentInput::on_room(BodyRunner* runner) {
 }
 
 bool SegmentInput::take_for_consumer(std::uint64_t position) {
-    if (has_reader_.load(std::memory_order_relaxed))
+    if (has_reader())
         return false;
     std::lock_guard lock(mutex);
     bool open = state() == State::open || state() == State::paused;

@@ -4,6 +4,7 @@
 #define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
+#include <exception>
 #include <string>
 #include <utility>
 
@@ -73,5 +74,17 @@ struct PythonError {
 [[noreturn]] void raise(PyObject* type, const std::string& text);
 // Takes a new reference from the C API, or throws the error that it left.
 Ref checked(PyObject* result);
+
+// Runs the body of a C API function, turning what it throws into a Python exception.
+template <class Body> PyObject* as_c_function(Body body) {
+    try {
+        return body().release();
+    } catch (PythonError& error) {
+        set_exception(std::move(error.exception));
+    } catch (const std::exception& error) {
+        PyErr_SetString(PyExc_RuntimeError, error.what());
+    }
+    return nullptr;
+}
 
 } // namespace pytbbobs

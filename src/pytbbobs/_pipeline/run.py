@@ -188,10 +188,13 @@ class Run:
                 iterator.close()
 
     def results(self) -> Generator[Any, None, None]:
+        return _core.iterate_results(self._around_results())
+
+    def _around_results(self) -> Generator[tuple[_core.Consumer, _core.Graph], None, None]:
         timeouts = IN_FULL
         try:
             self._start(None)
-            yield from self._consumer()
+            yield self._consumer(), self._graph.core
             self._finish()
         except GeneratorExit:
             timeouts = AFTER_BREAK

@@ -71,7 +71,9 @@ inline ItemReceiver* BodyRunner::run(BodyNode& node, Item& item) {
         item.leak();
         return nullptr;
     }
-    Ticks end = ticks();
+    // Counting out a range takes less time than reading the clock.
+    bool is_counting = !had_input && item.kind() == Item::Kind::integer;
+    Ticks end = is_counting && !trace::active() ? now_ : ticks();
     bool counted = had_input || item;
     if (trace::active() && counted)
         record(node, end, waiting);
