@@ -1,6 +1,6 @@
 import enum
 from collections.abc import Callable, Generator, Iterator, Sequence
-from typing import Any, Final, Self, TypeVar
+from typing import Any, Final, TypeVar
 
 _R = TypeVar("_R")
 
@@ -274,7 +274,7 @@ def add_consumer(
     source: SegmentInput, output: SegmentOutput, stages: list[Node], /
 ) -> Consumer: ...
 def iterate_results(
-    generator: Generator[tuple[Consumer, Graph], None, None], /
-) -> Generator[Any, None, None]: ...
+    generator: Generator[tuple[Consumer, Graph]], /
+) -> Generator[Any]: ...
 def expand(item: object, iterable: Any, reads_first: bool, /) -> object: ...
 def complete(stage: Node, position: int, value: object, kept: bool, failed: bool, /) -> None: ...

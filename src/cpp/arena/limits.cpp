@@ -45,6 +45,8 @@ struct State {
     std::deque<std::pair<const permits::User*, std::weak_ptr<permits::User>>> queue;
 
     std::atomic<int> threads_left{plenty}; // at the reading, less ours that have started since
+    // Threads of ours that were squeezed in beyond the reading leave no more room than it showed.
+    std::atomic<int> most_left{plenty};
     std::atomic<int> workers_started{0};
     std::atomic<int> workers_inside{0};
     std::atomic<int> permits_held{0};
@@ -52,7 +54,8 @@ struct State {
     int free_permits() const { return total - 1 - permits_held - workers_inside; }
     // Half is kept back, for threads that are not counted: Python's, the timer, and ending ones.
     int workers_that_fit() const {
-        return std::max<int>(workers_started, workers_at_reading + (threads_left - 1) / 2);
+        int left = std::min(threads_left.load(), most_left.load());
+        return std::max<int>(workers_started, workers_at_reading + (left - 1) / 2);
     }
 
     void apply() {
@@ -110,7 +113,7 @@ void set_threads_left(std::optional<int> threads) {
     require_running();
     std::lock_guard lock(state.mutex);
     state.workers_at_reading = state.workers_started.load();
-    state.threads_left = threads.value_or(plenty);
+    state.threads_left = state.most_left = threads.value_or(plenty);
     state.apply();
 }
 
@@ -148,7 +151,8 @@ std::optional<pthread_t> start_counted_thread(std::size_t stack_size, std::funct
     });
     if (!thread) {
         std::lock_guard lock(state.mutex);
-        state.workers_at_reading = state.workers_started.load();
+        int workers = state.workers_started;
+        state.most_left -= workers - state.workers_at_reading.exchange(workers);
         state.threads_left = 0;
         state.apply();
     }
@@ -173,7 +177,9 @@ int shared_workers_started() { return state.workers_started; }
 
 void on_shared_workers_ended() {
     std::lock_guard lock(state.mutex);
-    state.threads_left += state.workers_at_reading.exchange(0);
+    int ended = state.workers_at_reading.exchange(0);
+    state.threads_left += ended;
+    state.most_left += ended;
     state.workers_started = 0;
 }
 

@@ -104,9 +104,7 @@ Ref get(Node& node, Ref empty) {
 }
 
 void bind_nodes_and_ports(py::module_& module) {
-    GraphOwned<Input>(module, "Input")
-        .def("put", put)
-        .def("put_with_thread", put_with_thread);
+    GraphOwned<Input>(module, "Input").def("put", put).def("put_with_thread", put_with_thread);
     GraphOwned<Output>(module, "Output").def("send", send).def("connected", &Output::connected);
     GraphOwned<Node>(module, "Node")
         .def_readonly("id", &Node::id)

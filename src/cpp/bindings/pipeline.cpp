@@ -57,10 +57,9 @@ void bind_classes(py::module_& module) {
     GraphOwned<SegmentOutput, Node>(module, "SegmentOutput")
         .def("discard", &SegmentOutput::discard)
         .def("poll", poll)
-        .def("add_stage",
-             [](SegmentOutput& output, Node& stage) {
-                 dynamic_cast<BodyNode&>(stage).segment_output = &output;
-             });
+        .def("add_stage", [](SegmentOutput& output, Node& stage) {
+            dynamic_cast<BodyNode&>(stage).segment_output = &output;
+        });
     GraphOwned<Consumer, Node>(module, "Consumer");
 }
 

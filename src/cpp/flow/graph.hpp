@@ -82,8 +82,8 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     // the graph's other bodies meanwhile.
     bool isolates_bodies = false;
     bool is_pipeline = false;
-    NodeList first_drops;     // nodes that have dropped a message, for the first time
-    NodeList gaps;            // sequencers that may be waiting for a number
+    NodeList first_drops; // nodes that have dropped a message, for the first time
+    NodeList gaps;        // sequencers that may be waiting for a number
     MessageStore store;
     tbb_private::FlowGraph native;
 

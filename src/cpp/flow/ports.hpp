@@ -1,8 +1,8 @@
 // Ports and edges.
 //
 // Messages are only ever pushed, so locks are taken from upstream to downstream. A port that
-// refuses one remembers the edge, and has its source offer again when it has room. oneTBB's way, which
-// reverses the edge, hides drops and lets a removed edge come back.
+// refuses one remembers the edge, and has its source offer again when it has room. oneTBB's way,
+// which reverses the edge, hides drops and lets a removed edge come back.
 #pragma once
 
 #include "flow/node.hpp"

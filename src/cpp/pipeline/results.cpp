@@ -95,7 +95,8 @@ void create_type(Consumer* (*unwrap)(PyObject*)) {
                                     {}};
     static PyMemberDef members[] = {
         {"__weaklistoffset__", T_PYSSIZET, offsetof(Results, weak_references), READONLY}, {}};
-    static PyType_Slot slots[] = {{Py_tp_members, members},{Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
+    static PyType_Slot slots[] = {{Py_tp_members, members},
+                                  {Py_tp_iter, reinterpret_cast<void*>(PyObject_SelfIter)},
                                   {Py_tp_iternext, reinterpret_cast<void*>(next)},
                                   {Py_tp_methods, methods},
                                   {Py_tp_traverse, reinterpret_cast<void*>(traverse)},

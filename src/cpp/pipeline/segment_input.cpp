@@ -1,3 +1,4 @@
+// SegmentInput: numbers the items, and reads no further ahead than the window.
 #include "pipeline/segment.hpp"
 
 namespace pytbbobs {

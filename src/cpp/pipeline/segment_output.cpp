@@ -1,3 +1,4 @@
+// SegmentOutput: puts the items back in order, and moves the window on as they are taken.
 #include "pipeline/segment.hpp"
 
 #include <algorithm>

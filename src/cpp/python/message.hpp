@@ -116,8 +116,8 @@ class MessageShard {
 
   private:
     friend class MessageStore;
-    tbb::spin_mutex mutex_;               // guards the list that starts at with_objects_
-    MessageData* with_objects_ = nullptr; // those that this thread made
+    tbb::spin_mutex mutex_;                       // guards the list that starts at with_objects_
+    MessageData* with_objects_ = nullptr;         // those that this thread made
     std::atomic<MessageData*> released_{nullptr}; // those that it let go of last
 };
 

@@ -56,7 +56,8 @@ void Group::spawn_range(Arena& arena, std::shared_ptr<RangeCall> call,
         if (attach(python)) {
             ContextScope scope;
             if (Ref bounds = Ref::steal(Py_BuildValue("nn", range.begin(), range.end())))
-                PythonCall(task->callable.get(), bounds.get(), nullptr).run(*this, task->site, scope);
+                PythonCall(task->callable.get(), bounds.get(), nullptr)
+                    .run(*this, task->site, scope);
             else
                 task->site.fail(*this, task->callable.get());
         }

@@ -1,6 +1,5 @@
 """Works out the limits in force from all who ask for one, and warns where one cuts a request."""
 
-import dataclasses
 import os
 import threading
 import time
@@ -21,13 +20,12 @@ class ConcurrencyWarning(RuntimeWarning):
     """Fewer threads can run than were asked for."""
 
 
-@dataclasses.dataclass(eq=False)
 class Request:
     """One GlobalControl's values."""
 
-    threads: int | None
-    stack_size: int | None
-    warned_of_tcm: bool = False
+    def __init__(self, threads: int | None, stack_size: int | None) -> None:
+        self.threads, self.stack_size = threads, stack_size
+        self.warned_of_tcm = False
 
 
 def hard_limit() -> int:

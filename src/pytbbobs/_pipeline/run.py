@@ -35,8 +35,9 @@ _END = object()
 
 def _is_in_event_loop() -> bool:
     """There, a stage could not call asyncio.run()."""
-    asyncio = sys.modules.get("asyncio")
-    return bool(asyncio and asyncio._get_running_loop())
+    # Another thread may be half way through importing it, and then no loop is running here.
+    running_loop = getattr(sys.modules.get("asyncio"), "_get_running_loop", None)
+    return bool(running_loop and running_loop())
 
 
 class Run:

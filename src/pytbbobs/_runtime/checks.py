@@ -1,6 +1,5 @@
 """Argument checks, and warnings that point at the user's line."""
 
-import inspect
 import math
 import numbers
 import operator
@@ -10,6 +9,8 @@ import warnings
 from collections.abc import Collection
 from types import FrameType
 from typing import Any
+
+_CO_COROUTINE = 0x80  # importing inspect for this would add a fifth to our own import
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -41,7 +42,7 @@ def function(name: str, value: object) -> None:
     if not callable(value):
         any_function(name, value)
     code = getattr(value, "__code__", None)
-    if code is not None and getattr(code, "co_flags", 0) & inspect.CO_COROUTINE:
+    if code is not None and getattr(code, "co_flags", 0) & _CO_COROUTINE:
         raise TypeError(
             f"{name} cannot be an `async def` function, since nothing would await it; only a "
             "Pipeline's stages can"

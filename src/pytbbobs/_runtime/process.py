@@ -1,6 +1,7 @@
 """Ties the extension to the interpreter's life: thread set-up and exit."""
 
 import atexit
+import concurrent.futures.thread  # noqa: F401  (an atexit handler could no longer import it)
 import sys
 import threading
 from collections.abc import Callable

@@ -40,7 +40,8 @@ void RunnerTask::start(bool requeued) {
             return victim_.pass_task_on();
         if (misplaced || !should_start(requeued))
             return stopped() ? void() : requeue(graph_, arena_, task(victim_, true));
-        Frame bodies(Frame::Kind::isolate, graph_.isolates_bodies ? new_isolation_tag() : isolation);
+        Frame bodies(Frame::Kind::isolate,
+                     graph_.isolates_bodies ? new_isolation_tag() : isolation);
         isolated(bodies.isolation, [this] { run_bodies(); });
     });
 }

@@ -119,8 +119,8 @@ class KeyedJoin final : public Node, public KeyedNode {
     PyObject* const missing_;
     Ref unmatched_;
     Output output_{*this, Output::Delivery::to_any};
-    tbb::spin_mutex filling_; // guards the lists in unmatched_
-    tbb::spin_mutex sending_; // guards held_
+    tbb::spin_mutex filling_;  // guards the lists in unmatched_
+    tbb::spin_mutex sending_;  // guards held_
     std::deque<Message> held_; // tuples that no successor has taken
 };
 
