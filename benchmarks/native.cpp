@@ -91,11 +91,11 @@ void run_chain(std::int64_t count, Body body) {
         make_edge(*last, nodes.emplace_back(g, unlimited, call));
         last = &nodes.back();
     }
-    function_node<std::int64_t, continue_msg, lightweight> sink(
-        g, unlimited, [](std::int64_t number) noexcept {
-            add_to_total(number);
-            return continue_msg();
-        });
+    function_node<std::int64_t, continue_msg, lightweight> sink(g, unlimited,
+                                                                [](std::int64_t number) noexcept {
+                                                                    add_to_total(number);
+                                                                    return continue_msg();
+                                                                });
     make_edge(*last, sink);
     source.activate();
     g.wait_for_all();

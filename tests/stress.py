@@ -184,7 +184,7 @@ class World:
             return [item async for item in pipeline]
 
         source = self.pick([list, iter])(range(20))
-        pipeline = tbb.Pipeline(source, max_in_flight=self.pick([None, 1, 3]))
+        pipeline = tbb.Pipeline(source, max_in_flight=self.pick([None, 1, 3, "auto"]))
         pipeline.map(self.body, arena=self.pick([None, ANYWHERE, self.new_arena()])).filter(bool)
         pipeline.batch(3).flat_map(iter).map(self.pick([abs, abs, LABS, unchanged]), 2)
         with pipeline:
@@ -193,6 +193,36 @@ class World:
             else:
                 results = asyncio.run(read()) if self.rng.random() < 0.2 else list(pipeline)
                 assert results == list(range(1, 20))
+
+    def brief_pipeline(self):
+        """Long enough for the consumer to take the stages over, and to give them back."""
+        items, rare = range(1, 1500), self.pick([97, 701])
+        pipeline = tbb.Pipeline(
+            self.pick([list, iter])(items), max_in_flight=self.pick([None, 2, "auto"])
+        )
+        pipeline.map(lambda n: n if n % rare else self.body(n)).filter(bool)
+        if self.rng.random() < 0.5:
+            pipeline.batch(3).flat_map(iter)
+        with pipeline:
+            count = self.pick([len(items), self.rng.randrange(len(items))])
+            assert list(itertools.islice(pipeline, count)) == list(items[:count])
+
+    def brief_graph(self):
+        with flow.Graph(self.pick([None, self.new_arena()])) as g:
+            source, join = flow.InputNode(g, range(500)), flow.JoinNode(g, 2, key=abs)
+            for port, body in zip(join.inputs, (abs, LABS), strict=True):
+                source >> flow.FunctionNode(g, self.rng.randrange(3), body) >> port
+            source.activate()
+        assert sorted(join.drain()) == [(n, n) for n in range(500)]
+
+    def own_group(self):
+        seen = []
+        with tbb.TaskGroup() as group:
+            for number in range(200):
+                group.run(
+                    seen.append if number % 50 else lambda n: seen.append(self.body(n)), number
+                )
+        assert sorted(seen) == list(range(200))
 
     def submit(self):
         submitted = [self.pick(self.executors).submit(self.body, n) for n in range(4)]
@@ -247,14 +277,14 @@ NEVER_BLOCK = [
     lambda w: gc.collect(w.pick([0, 0, 1])),
 ]  # fmt: skip
 IN_BODIES = [
-    *NEVER_BLOCK, World.own_graph, World.own_loop,
+    *NEVER_BLOCK, World.own_graph, World.own_loop, World.own_group,
     lambda w: w.new_arena().execute(w.own_loop),
     lambda w: tbb.this_task_arena.isolate(w.pick([w.own_graph, w.own_loop])),
     lambda w: w.graph().wait_for_all(0.001),
 ]  # fmt: skip
 AT_THE_TOP = [
     *IN_BODIES, *[World.pipeline, World.submit] * 2, World.own_executor,
-    World.limit_threads, World.trace,
+    World.brief_pipeline, World.brief_graph, World.limit_threads, World.trace,
     *[lambda w: w.graph().wait_for_all(), lambda w: w.graph().reset()] * 2,
     lambda w: w.graph().reset(w.pick(w.arenas), clear_edges=w.rng.random() < 0.1),
     lambda w: asyncio.run(w.graph().wait_async()),

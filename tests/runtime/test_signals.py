@@ -23,7 +23,7 @@ def when_main_is_in(function, number=signal.SIGINT):
     def is_there():
         frame = sys._current_frames()[threading.main_thread().ident]
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        blocks = function in ("spin", "<lambda>") or ".wait(" in line or "yield from" in line
+        blocks = function in ("spin", "<lambda>") or ".wait(" in line or "in self:" in line
         return frame.f_code.co_name == function and blocks
 
     def watch():
@@ -124,7 +124,7 @@ def test_a_pipeline_is_cancelled_and_a_future_is_not():
     gate = Gate()
     pipeline = tbb.Pipeline(iter(gate, "never")).map(str)
     with pytest.raises(KeyboardInterrupt):
-        in_thread(lambda: (expect(gate.entered), when_main_is_in("results")))
+        in_thread(lambda: (expect(gate.entered), when_main_is_in("run")))
         pipeline.run()
     assert pipeline.graph.is_cancelled()
     with tbb.ArenaExecutor(1) as executor:
