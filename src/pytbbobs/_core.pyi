@@ -121,6 +121,9 @@ class Work(metaclass=_Pybind11Type):
     def is_running_here(self) -> bool: ...
 
 # tasks
+def wait_for_group(
+    group: Group, timeout: float | None, preferred: Arena | None, /
+) -> bool | None: ...
 def run_task(
     group: Group,
     arena: Arena,

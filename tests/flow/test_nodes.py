@@ -400,3 +400,19 @@ def test_a_cycle_through_a_body_runs_until_it_stops_itself(g):
     node.try_put(1000)
     g.wait_for_all()
     assert done.is_set() and g.stats()["multifunction"].calls == 1001
+
+
+@pytest.mark.parametrize("from_a_source", [False, True])
+def test_serial_nodes_in_a_row_keep_the_order(from_a_source):
+    g, seen, items = flow.Graph(tbb.TaskArena(6, dedicated=True)), [], range(200_000)
+
+    def work(number):
+        for _ in range(60):
+            pass
+        return number
+
+    head = flow.InputNode(g, items) if from_a_source else flow.FunctionNode(g, flow.serial, work)
+    head >> flow.FunctionNode(g, flow.serial, lambda number: seen.append(work(number)))
+    head.activate() if from_a_source else list(map(head.try_put, items))
+    g.wait_for_all()
+    assert seen == list(items)

@@ -196,3 +196,30 @@ def test_two_threads_cannot_be_in_the_iterator_at_once():
             call()
     gate.open()
     reader.join()
+
+
+def test_a_source_may_wait_for_the_loop_to_see_its_last_item():
+    def source(count, seen):
+        yield from range(count)
+        expect(seen)
+
+    rng = random.Random(0)
+    for _ in range(300):
+        last, seen = rng.randrange(32, 70), threading.Event()
+        pipeline = tbb.Pipeline(source(last + 1, seen), max_in_flight=rng.randrange(4, 14))
+        for number in pipeline.map(lambda n, last=last: (n == last and time.sleep(0.0003)) or n):
+            if number == last:
+                seen.set()
+        assert number == last
+
+
+def test_a_blocked_iterable_does_not_hold_up_the_stage_before_it():
+    second_started = threading.Event()
+
+    def expand(number):
+        expect(second_started)
+        yield number
+
+    pipeline = tbb.Pipeline(range(3), max_in_flight=2)
+    pipeline.map(lambda n: (n == 1 and second_started.set()) or n, concurrency=1)
+    assert list(pipeline.flat_map(expand, concurrency=1)) == [0, 1, 2]

@@ -391,3 +391,21 @@ def test_a_falsy_exception_and_a_used_generator_do_not_pass_for_the_end():
     assert list(tbb.Pipeline(source)) == [0, 1]
     with pytest.raises(RuntimeError, match="used up"):
         tbb.Pipeline(source)
+
+
+@pytest.mark.skipif(sys.version_info < (3, 12), reason="its subject came with Python 3.12")
+def test_eager_tasks_that_never_suspend_do_not_nest():
+    last_waits = threading.Event()
+
+    async def stage(number):
+        if number == 0:
+            await asyncio.to_thread(expect, last_waits)
+        return number
+
+    async def main():
+        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        pipeline = tbb.Pipeline(range(2000), max_in_flight=2000)
+        pipeline.map(lambda n: (n == 1999 and last_waits.set()) or n).map(stage, concurrency=1)
+        return [number async for number in pipeline]
+
+    assert asyncio.run(main()) == list(range(2000))

@@ -23,13 +23,14 @@ def test_groups_nest(arena):
     assert arena.execute(fibonacci, 16) == 987
 
 
-def test_a_failure_reaches_each_waiter_once_and_the_group_is_reusable(arena):
+def test_a_failure_reaches_each_thread_that_has_a_part_in_it_once(arena):
     group, done = tbb.TaskGroup(arena), []
     group.enqueue(divmod, 1, 0)
     with pytest.raises(ZeroDivisionError):
-        group.wait()
-    with pytest.raises(ZeroDivisionError):
         in_thread(group.wait)()
+    assert in_thread(group.wait)() == "complete"
+    with pytest.raises(ZeroDivisionError):
+        group.wait()
     assert group.wait() == "complete"
     group.run(done.append, 1)
     assert (arena.wait_for(group), done) == ("complete", [1])

@@ -7,7 +7,7 @@ namespace pytbbobs {
 
 namespace {
 
-// These two are written against the C API, because pybind11's argument handling would double the
+// These are written against the C API, because pybind11's argument handling would double the
 // cost of a call.
 PyObject* execute_fast(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return as_c_function([&] {
@@ -30,9 +30,24 @@ PyObject* run_task(PyObject*, PyObject* const* args, Py_ssize_t count) {
     });
 }
 
+// Whether the group was cancelled, or None at the timeout.
+PyObject* wait_for_group(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    return as_c_function([&] {
+        if (count != 3 || (args[1] != Py_None && !PyFloat_Check(args[1])))
+            raise(PyExc_TypeError, "wait_for_group(group, timeout, preferred_arena)");
+        Group& group = *value_of<Group>(args[0]);
+        auto timeout =
+            args[1] == Py_None ? std::nullopt : std::optional(PyFloat_AS_DOUBLE(args[1]));
+        if (!group.wait(timeout, args[2] == Py_None ? nullptr : value_of<Arena>(args[2])))
+            return Ref::borrow(Py_None);
+        return Ref::borrow(group.cancelled() ? Py_True : Py_False);
+    });
+}
+
 PyMethodDef functions[] = {
     {"execute", _PyCFunction_CAST(execute_fast), METH_FASTCALL, nullptr},
     {"run_task", _PyCFunction_CAST(run_task), METH_FASTCALL, nullptr},
+    {"wait_for_group", _PyCFunction_CAST(wait_for_group), METH_FASTCALL, nullptr},
     {},
 };
 
@@ -44,7 +59,7 @@ void bind_tasks(py::module_& module) {
         .def_static("create",
                     [] {
                         py::object group = py::cast(std::make_unique<Group>());
-                        group.cast<Group&>().set_owner(group.ptr());
+                        value_of<Group>(group.ptr())->set_owner(group.ptr());
                         return group;
                     })
         .def("run_range",

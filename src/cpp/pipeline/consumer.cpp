@@ -33,8 +33,8 @@ Consumer::Consumer(Graph& graph, SegmentInput& source, SegmentOutput& output,
         std::uint64_t notifications = output_.ready.notifications;
         // Inside a task, an execute() or a hook, a stage would run in the wrong place.
         bool runs = runs_stages_ && !thread.frame;
-        Found found = runs ? take_or_run(item, thread)
-                           : output_.take(item, nullptr, gathers_ && !runs_stages_);
+        bool gathers = gathers_ && !runs;
+        Found found = runs ? take_or_run(item, thread) : output_.take(item, nullptr, gathers);
         // Reading the clock for every item would cost more than taking it.
         if (!runs && steps_++ % 16 == 0)
             review(ticks());
@@ -44,7 +44,7 @@ Consumer::Consumer(Graph& graph, SegmentInput& source, SegmentOutput& output,
             return raise_pending_interrupt(), Ref();
         // The source's thread may have sent an item before the notifier was armed.
         if (found == Found::nothing_yet && (!runs || armed))
-            await_items(notifications);
+            await_items(notifications, gathers);
         armed = found == Found::nothing_yet && output_.ready.armed && !armed;
     }
 }
@@ -72,8 +72,8 @@ inline Consumer::Found Consumer::take_or_run(Item& item, ThreadContext& thread) 
 }
 
 // While results come quickly, waking for each would take a CPU from the stages.
-[[gnu::noinline]] void Consumer::await_items(std::uint64_t notifications) {
-    if (gathers_ && !runs_stages_) {
+[[gnu::noinline]] void Consumer::await_items(std::uint64_t notifications, bool gathers) {
+    if (gathers) {
         if (!output_.ready.sleep(notifications, after(gathering_seconds))) {
             gathers_ = false;
             waits_until_gathering_ = 256;
@@ -95,7 +95,7 @@ inline Consumer::Found Consumer::take_or_run(Item& item, ThreadContext& thread) 
     if (stopped())
         return;
     judge_stages();
-    if (!runs_stages_ || graph.cancelled())
+    if (!runs_stages_ || graph.cancelled() || ThreadContext::here().frame)
         return;
     ReadyQueue& queue = source_.ready_queues.local();
     queue.served_at.store(now, std::memory_order_relaxed);

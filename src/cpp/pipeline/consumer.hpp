@@ -23,7 +23,7 @@ class Consumer final : public Node {
   private:
     using Found = SegmentOutput::Found;
     Found take_or_run(Item& item, ThreadContext& thread);
-    void await_items(std::uint64_t notifications);
+    void await_items(std::uint64_t notifications, bool gathers);
     void review(Ticks now);
     void judge_stages();
     void let_others_run();

@@ -103,6 +103,7 @@ class FlatMapInput final : public LinkedInput {
             if (found != Found::item)
                 return found == Found::nothing_yet ? Outcome::pause : Outcome::done;
             current_ = taken.to_python();
+            runner.queue.request_task(); // for the room just made, since the iterable may block
         }
         Ref value = runner.enter(variables) ? expansion::next(current_.get()) : Ref();
         if (!value)

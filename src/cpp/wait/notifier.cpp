@@ -2,9 +2,12 @@
 
 #include "wait/condition.hpp"
 
+#include <sched.h>
+
 namespace pytbbobs {
 
 [[gnu::noinline]] void Notifier::notify() noexcept {
+    notified_from.store(sched_getcpu(), std::memory_order_relaxed);
     ++notifications;
     waiters.wake();
     if (PyObject* function = callback.exchange(nullptr))
@@ -13,6 +16,15 @@ namespace pytbbobs {
 }
 
 [[gnu::noinline]] void Notifier::wait(std::uint64_t seen) {
+    if (notified_from.load(std::memory_order_relaxed) == sched_getcpu()) {
+        // Two threads that only yield to each other stay on one CPU. The OS looks for an idle one
+        // when a thread has slept.
+        if (waits_on_that_cpu++ % 32 == 0)
+            return static_cast<void>(sleep(seen, std::nullopt));
+        require_running();
+        Detached detached;
+        std::this_thread::yield();
+    }
     await_condition(waiters, std::nullopt, [&] { return notifications != seen; });
 }
 

@@ -13,6 +13,8 @@ struct Notifier {
     WaitList waiters;
     std::atomic<PyObject*> callback{nullptr}; // borrowed, and called once
     std::atomic<std::uint64_t> notifications{0};
+    std::atomic<int> notified_from{-1}; // a CPU
+    std::atomic<unsigned> waits_on_that_cpu{0};
 
     void notify() noexcept;
     void notify_if_armed() noexcept {

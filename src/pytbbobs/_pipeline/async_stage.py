@@ -28,7 +28,7 @@ class AsyncStage:
         self._function, self._variables = stage.function, stage.variables
         self._apply = {"filter": self._filter, "flat_map": self._expand}.get(stage.kind)
         self._waiting: collections.deque[tuple[object, int]] = collections.deque()
-        self._loop_was_told = False
+        self._loop_was_told = self._starting = False
         self._free = concurrency  # changed only on the loop
 
     def hand_over(self, item: object, position: int) -> None:
@@ -42,15 +42,20 @@ class AsyncStage:
         self._waiting.clear()
 
     def _start_waiting(self) -> None:
-        self._loop_was_told = False
+        if self._starting:  # an eager task has ended inside the call that started it
+            return
+        self._loop_was_told, self._starting = False, True
         loop, waiting = self._loop(), self._waiting
-        while self._free and waiting and not loop.closed:
-            try:
-                arguments = waiting.popleft()
-            except IndexError:  # the run has just been closed
-                return
-            self._free -= 1
-            loop.loop.start_task(self._variables.copy(), self._run, arguments)
+        try:
+            while self._free and waiting and not loop.closed:
+                try:
+                    arguments = waiting.popleft()
+                except IndexError:  # the run has just been closed
+                    return
+                self._free -= 1
+                loop.loop.start_task(self._variables.copy(), self._run, arguments)
+        finally:
+            self._starting = False
 
     async def _run(self, item: object, position: int) -> None:
         core = self._node.state.cores[0]

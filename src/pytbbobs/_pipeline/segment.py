@@ -37,7 +37,8 @@ class Segment:
         name = stage.name if stage else "source"
         if upstream and stage and stage.kind == "flat_map":
             name = f"{upstream._tail.public.name} (reading)"
-        self.head = self._tail = head = StageNode(graph, name, stage, self._stop_input)
+        self.head = head = StageNode(graph, name, stage, self._stop_input)
+        self._tail: StageNode = head
         head.state.concurrency = 1
         # A later input ranks with the later stages, so that items leave before more come in.
         priority = len(self._graph.nodes) if stage else SOURCE_PRIORITY

@@ -1,5 +1,6 @@
 """Task groups and parallel_for."""
 
+import _thread
 import threading
 from collections.abc import Callable
 from typing import Any, ParamSpec, Self
@@ -16,77 +17,98 @@ from pytbbobs._tasks.native import Native
 P = ParamSpec("P")
 
 
-class _Round(Failures):
-    """The tasks between one wait and the next."""
+class _ThisThread(threading.local):
+    def __init__(self) -> None:
+        self.key = object()  # an ident is given to a later thread too
+
+
+_this_thread = _ThisThread()
+
+
+class _Round:
+    """The tasks up to the first wait that finds the group cancelled."""
+
+    failures: Failures | None = None
+    cancelled = False
 
     def __init__(self) -> None:
-        super().__init__("a TaskGroup that nobody waited for")
-        self.used = False
-        self.cancelled = False
-        self.waiters: set[int] = set()
+        self.owed_to: set[object] = set()  # the threads that have used it, and not waited since
 
 
 class _GroupState:
+    _previous: _Round | None = None
+
     def __init__(self, arena: TaskArena | None) -> None:
         green_threads.refuse()
         self._arena = arena
         self.core = _core.Group.create()
-        self._lock = threading.RLock()  # guards the change from one round to the next
-        self._round = self._previous = _Round()
+        self._lock = _thread.RLock()  # guards the change from one round to the next
+        self._round = _Round()
+
+    def join_round(self) -> None:
+        self._round.owed_to.add(_this_thread.key)
 
     def start(
         self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], enqueued: bool
     ) -> None:
         checks.function("fn", fn)
-        self._round.used = True
+        self._round.owed_to.add(_this_thread.key)
         arena = current_arena() if self._arena is None else activate(self._arena)
         _core.run_task(self.core, arena, fn, args, kwargs, self.fail, enqueued, True)
 
     def fail(self, exception: BaseException) -> None:
         with self._lock:
-            self._round.add(exception)
-            self.cancel()
-
-    def cancel(self) -> None:
-        self._round.used = True
-        self.core.cancel()
+            current = self._round
+            current.failures = current.failures or Failures("a TaskGroup that nobody waited for")
+            current.failures.add(exception)
+            self.core.cancel()
 
     def wait(self, timeout: float | None, preferred: ArenaState | None) -> TaskGroupStatus:
         green_threads.refuse_in_greenlet()
-        awaited = self._round
-        # A thread that comes just after another's wait has returned learns the same outcome.
-        if not awaited.used and threading.get_ident() not in self._previous.waiters:
-            awaited = self._previous
-        finished = False
+        awaited, previous, key = self._round, self._previous, _this_thread.key
+        # This thread's tasks may have been skipped, even though another's wait came first.
+        if previous and key in previous.owed_to and key not in awaited.owed_to:
+            awaited = previous
         try:
-            finished = self.core.wait(timeout, preferred, False)
-        finally:
-            if finished := finished or (not _core.stopped() and self.core.idle()):
+            cancelled = _core.wait_for_group(self.core, timeout, preferred)
+        except BaseException:
+            if not _core.stopped() and self.core.idle():
                 self._end(awaited)
-        if not finished:
+            raise
+        if cancelled is None:
             raise TimeoutError(f"the task group was still running after {timeout} seconds")
-        awaited.raise_first()
-        return TaskGroupStatus.canceled if awaited.cancelled else TaskGroupStatus.complete
+        if cancelled or previous or awaited.cancelled:
+            self._end(awaited)
+        awaited.owed_to.discard(key)
+        if not awaited.cancelled:
+            return TaskGroupStatus.complete
+        if awaited.failures:
+            awaited.failures.raise_first()
+        return TaskGroupStatus.canceled
 
     def _end(self, awaited: _Round) -> None:
         with self._lock:
-            awaited.waiters.add(threading.get_ident())
-            if awaited is not self._round:
-                return
-            awaited.cancelled = self.core.cancelled()
-            self.core.uncancel()
-            self._previous, self._round = awaited, _Round()
-            if len(awaited.exceptions) > 1:
-                first, second, *rest = awaited.exceptions
-                add_note(first, f"{1 + len(rest)} more of the group's tasks failed, as {second!r}")
+            if awaited is self._round and self.core.cancelled():
+                awaited.cancelled = True
+                self._previous, self._round = awaited, _Round()
+                self.core.uncancel()
+                if awaited.failures and len(awaited.failures.exceptions) > 1:
+                    first, second, *rest = awaited.failures.exceptions
+                    note = f"{1 + len(rest)} more of the group's tasks failed, as {second!r}"
+                    add_note(first, note)
+            if previous := self._previous:
+                previous.owed_to.discard(_this_thread.key)
+                if not previous.owed_to:
+                    self._previous = None
 
     def abandon(self) -> None:
         """Cancels and waits, for a caller that has an exception of its own to raise."""
         awaited = self._round
-        self.cancel()
+        self.core.cancel()
         self.core.wait(None, None, False)
         self._end(awaited)
-        awaited.report_if_unseen()
+        if awaited.failures:
+            awaited.failures.report_if_unseen()
 
 
 @public
@@ -113,7 +135,8 @@ class TaskGroup(BaseTaskGroup):
 
     def cancel(self) -> None:
         """Skips the tasks that have not started, until the end of the next wait."""
-        self._pytbbobs.cancel()
+        self._pytbbobs.join_round()
+        self._pytbbobs.core.cancel()
 
     def is_cancelled(self) -> bool:
         """Whether the group has been cancelled, or a task has raised, since the last wait."""
@@ -127,6 +150,7 @@ class TaskGroup(BaseTaskGroup):
         return self._pytbbobs.wait(checks.seconds_or_none("timeout", timeout), None)
 
     def __enter__(self) -> Self:
+        self._pytbbobs.join_round()
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:

@@ -26,7 +26,8 @@ class BodyRunner {
     bool is_caller() const { return !python_; }
 
     // Runs a node that has been counted as running, and counts it off. If an output is left in
-    // `item`, returns the one place that it is to go. It has been sent along the edges otherwise.
+    // `item`, returns the one place that it is to go. A node that is returned with no item has
+    // that in its queue, and is yet to be listed. Any other output has been sent along the edges.
     ItemReceiver* run(BodyNode& node, Item& item);
 
     // When the last body ended, which is when the next is taken to start.
@@ -79,6 +80,12 @@ inline ItemReceiver* BodyRunner::run(BodyNode& node, Item& item) {
         record(node, end, waiting);
     last_duration_ = end - std::exchange(now_, end);
     ItemReceiver* successor = route(node, item, outcome);
+    // Once this call is counted off, the next one's output could get there first.
+    if (QueueingNode* next = successor ? successor->queueing_node : nullptr;
+        next && node.limit == 1 && next->limit == 1 && !graph_.is_pipeline) {
+        std::lock_guard lock(next->mutex);
+        next->enqueue(std::move(item));
+    }
     bool exhausted;
     {
         NodeLock lock(node, this);

@@ -164,9 +164,9 @@ inline bool RunnerTask::go_straight_to(QueueingNode* next, Item& item) {
         return false;
     --hops_left_;
     NodeLock lock(*next, &runner_);
-    if (next->available > 0 || next->running == next->limit)
+    if (item && (next->available > 0 || next->running == next->limit))
         next->enqueue(std::move(item));
-    if (next->running == next->limit)
+    if (!item && !next->can_run())
         return false;
     if (!item)
         item = next->take();
@@ -258,6 +258,8 @@ inline BodyNode* RunnerTask::run_and_choose(BodyNode& node, Item& item) {
         return successor->queueing_node;
     if (item)
         successor->push(std::move(item), &runner_);
+    else if (successor)
+        NodeLock lists(*successor->queueing_node, &runner_);
     return leaving ? nullptr : take_next(item);
 }
 

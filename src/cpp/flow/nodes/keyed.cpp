@@ -137,6 +137,7 @@ BodyNode::Outcome KeyedPort::run(Item& item, BodyRunner& runner) {
     Ref message = make_object(item) && runner.enter(variables) ? Ref::borrow(item.object()) : Ref();
     Ref key = message ? key_of(message) : Ref();
     bool accepted = key && put(message, key, &runner);
+    runner.queue.request_task(); // for a successor, since letting go of the key may block
     if (!accepted && PyErr_Occurred())
         fail(item);
     else if (!accepted)
