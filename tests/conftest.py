@@ -14,6 +14,13 @@ def collect_garbage():
 
 
 @pytest.fixture
+def ending_dedicated_arenas():
+    """Those that garbage still holds would count against the next test's GlobalControl."""
+    yield
+    gc.collect()
+
+
+@pytest.fixture
 def threads():
     """Eight threads, however many CPUs there are."""
     with tbb.GlobalControl(max_allowed_parallelism=8):

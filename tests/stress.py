@@ -18,7 +18,10 @@ import threading
 import time
 import traceback
 import warnings
+import weakref
 from concurrent import futures
+
+from interrupts import Interrupter
 
 import pytbbobs as tbb
 from pytbbobs import flow
@@ -34,6 +37,10 @@ REFUSALS = (
 
 class Planned(Exception):
     pass
+
+
+def first_of(items):
+    return list(items)[0]  # noqa: RUF015
 
 
 def fail_unless_planned(exception):
@@ -224,6 +231,53 @@ class World:
                 )
         assert sorted(seen) == list(range(200))
 
+    def waits_in_many_tasks(self):
+        def task():
+            depths.append(len(traceback.extract_stack()))
+            with flow.Graph() as g:
+                g.reserve_wait()
+                threading.Timer(0.002, g.release_wait).start()
+
+        depths = []
+        with tbb.TaskGroup(self.pick([None, self.new_arena()])) as group:
+            for _ in range(60):
+                self.pick([group.run, group.enqueue])(task)
+        assert len(depths) == 60 and max(depths) < 200
+
+    def interrupted(self):
+        """Any thread can take a KeyboardInterrupt that is raised for it."""
+        countdown = itertools.count(self.rng.randrange(600), -1)
+        pipeline = tbb.Pipeline(iter(range(9))).map(abs, 2).batch(2)
+        executor = tbb.ArenaExecutor(2)
+        with (
+            contextlib.suppress(KeyboardInterrupt),
+            Interrupter(lambda _: not next(countdown)).armed(),
+        ):
+            submitted = [executor.submit(abs, n) for n in range(4)]
+            submitted[0].result()
+            executor.shutdown(cancel_futures=True)
+            pipeline.run()
+        pipeline.close()
+        executor.shutdown()
+        assert not any(thread.is_alive() for thread in executor._threads)
+
+    def drain_beside_puts(self):
+        g, accepted, seen = flow.Graph(), [], []
+        node = self.pick([flow.WriteOnceNode, flow.QueueNode, flow.PriorityQueueNode])(g)
+        putter = threading.Thread(target=lambda: accepted.extend(filter(node.try_put, range(300))))
+        putter.start()
+        while putter.is_alive():
+            seen += node.drain()
+        assert sorted(seen + node.drain()) == accepted
+
+    def drops_its_data(self):
+        chunk, freed = set(), threading.Event()
+        weakref.finalize(chunk, freed.set)
+        with contextlib.suppress(IndexError):
+            tbb.Pipeline(self.pick([list, iter])([chunk] * 9)).map(self.pick([len, first_of])).run()
+        del chunk
+        assert any(freed.wait(0.01) for _ in range(3000))
+
     def submit(self):
         submitted = [self.pick(self.executors).submit(self.body, n) for n in range(4)]
         submitted.pop().cancel()
@@ -285,6 +339,7 @@ IN_BODIES = [
 AT_THE_TOP = [
     *IN_BODIES, *[World.pipeline, World.submit] * 2, World.own_executor,
     World.brief_pipeline, World.brief_graph, World.limit_threads, World.trace,
+    World.waits_in_many_tasks, World.interrupted, World.drain_beside_puts, World.drops_its_data,
     *[lambda w: w.graph().wait_for_all(), lambda w: w.graph().reset()] * 2,
     lambda w: w.graph().reset(w.pick(w.arenas), clear_edges=w.rng.random() < 0.1),
     lambda w: asyncio.run(w.graph().wait_async()),

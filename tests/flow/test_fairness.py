@@ -1,6 +1,5 @@
 """Who gets a turn, counted in calls. No test here depends on how long a turn takes."""
 
-import gc
 import itertools
 import random
 import threading
@@ -12,17 +11,12 @@ from support import PATIENCE, Gate, barrier, collect, expect
 import pytbbobs as tbb
 from pytbbobs import flow
 
+pytestmark = pytest.mark.usefixtures("ending_dedicated_arenas")
+
 
 def releasing(message):
     time.sleep(0.0001)
     return message
-
-
-@pytest.fixture(autouse=True)
-def end_dedicated_arenas():
-    """Their threads would count against the next test's GlobalControl."""
-    yield
-    gc.collect()
 
 
 def random_graph(rng):

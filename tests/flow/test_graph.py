@@ -135,10 +135,12 @@ def test_reset_empties_nodes_and_keeps_edges_unless_told(g):
     results = collect(source >> limiter)
     for _ in range(2):
         source.activate()
-        g.wait_for_all()
+        with pytest.warns(flow.StalledWarning, match="limiter"):
+            g.wait_for_all()
         assert results.try_get() == "a"
         g.reset()
-        g.wait_for_all()
+        with pytest.warns(flow.StalledWarning, match="never activated"):
+            g.wait_for_all()
         assert results.drain() == []
     g.reset(clear_edges=True)
     source >> results

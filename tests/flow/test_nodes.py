@@ -47,7 +47,8 @@ def test_an_input_node_reads_one_item_ahead_and_may_call_itself(g):
     source = flow.InputNode(g, items())
     results = collect(source >> flow.LimiterNode(g, 2))
     source.activate()
-    g.wait_for_all()
+    with pytest.warns(flow.StalledWarning):
+        g.wait_for_all()
     assert (results.drain(), read, source.try_get()) == ([0, 1], [flow.EMPTY] * 3, 2)
     g.wait_for_all()
 
@@ -247,7 +248,8 @@ def test_a_removed_edge_stays_removed_after_a_refusal(g):
     queue, limiter = flow.QueueNode(g), flow.LimiterNode(g, 1)
     results = collect(queue >> limiter)
     feed(queue, range(3))
-    g.wait_for_all()
+    with pytest.warns(flow.StalledWarning):
+        g.wait_for_all()
     flow.remove_edge(queue, limiter)
     limiter.decrementer.try_put(None)
     g.wait_for_all()

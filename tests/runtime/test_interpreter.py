@@ -1,5 +1,6 @@
 """Python's own tools on oneTBB's threads."""
 
+import functools
 import logging
 import sys
 import threading
@@ -26,8 +27,12 @@ def test_deep_recursion_on_a_worker_is_a_recursion_error():
     def through_waits(_=None):
         tbb.parallel_for(range(1), through_waits)
 
+    def from_depth(depth):
+        return from_depth(depth - 1) if depth else through_waits()
+
     arena = tbb.TaskArena(1, 0)
-    for recurse in (plain, Deep().__repr__, through_sort, through_waits):
+    shifted = [functools.partial(from_depth, depth) for depth in range(8)]
+    for recurse in (plain, Deep().__repr__, through_sort, *shifted):
         with pytest.raises(RecursionError):
             on_worker(arena, recurse)
 

@@ -23,7 +23,7 @@ def when_main_is_in(function, number=signal.SIGINT):
     def is_there():
         frame = sys._current_frames()[threading.main_thread().ident]
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        blocks = function in ("spin", "<lambda>") or ".wait(" in line or "in self:" in line
+        blocks = function in ("spin", "<lambda>") or "wait" in line or "in results:" in line
         return frame.f_code.co_name == function and blocks
 
     def watch():
@@ -165,3 +165,86 @@ def test_a_native_parallel_for_is_interrupted():
     with pytest.raises(KeyboardInterrupt):
         when_main_is_in("<lambda>")
         tbb.TaskArena(1).execute(tbb.parallel_for, range(2**60), flow.native(labs))
+
+
+class TimedOut(BaseException):
+    pass
+
+
+def wait_beside_a_stuck_body(kind, gate, then):
+    """`then` is called on this thread, once the body is stuck on another."""
+    arena = tbb.TaskArena(1, 0, dedicated=True)
+    if kind == "pipeline":
+        with tbb.Pipeline([0, 1], arena).map(lambda n: n and gate()) as pipeline:
+            for _ in pipeline:
+                expect(gate.entered)
+                then()
+    elif kind == "graph":
+        with flow.Graph(arena) as g:
+            flow.FunctionNode(g, flow.serial, gate).try_put(0)
+            expect(gate.entered)
+            then()
+    else:
+        with tbb.TaskGroup(arena) as group:
+            group.run(gate)
+            expect(gate.entered)
+            then()
+
+
+@pytest.mark.parametrize("kind", ["pipeline", "graph", "group"])
+@pytest.mark.parametrize("raised", ["TimedOut", "TimeoutError", "SystemExit"])
+@pytest.mark.parametrize("in_the_block", [False, True])
+@own_process
+def test_another_handlers_exception_leaves_a_stuck_body_behind(kind, raised, in_the_block):
+    def time_out(*_):
+        raise exception
+
+    gate, exception = Gate(), eval(raised)
+    signal.signal(signal.SIGALRM, time_out)
+    with pytest.raises(exception):
+        if in_the_block:
+            wait_beside_a_stuck_body(kind, gate, lambda: signal.raise_signal(signal.SIGALRM))
+        else:
+            wait_beside_a_stuck_body(kind, gate, lambda: signal.setitimer(signal.ITIMER_REAL, 0.1))
+    gate.open()  # had the wait lasted until the gate gave up, that failure would now be printed
+
+
+@own_process
+def test_a_handlers_exception_inside_a_body_is_not_that_messages_failure():
+    def time_out(number, frame):
+        raise TimeoutError
+
+    signal.signal(signal.SIGALRM, time_out)
+    g = flow.Graph(tbb.TaskArena(1))
+    node = flow.FunctionNode(g, flow.serial, signal.raise_signal)
+    failures = collect(node.errors)
+    node.try_put(signal.SIGALRM)
+    with pytest.raises(TimeoutError):
+        g.wait_for_all()
+    assert failures.drain() == []
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+@pytest.mark.parametrize("call", ["execute", "group", "graph"])
+@own_process
+def test_ctrl_c_while_queuing_for_a_full_arena(dedicated, call):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    arena, gate, ran = tbb.TaskArena(1, 0, dedicated=dedicated), Gate(), []
+    arena.enqueue(gate)
+    expect(gate.entered)
+    group, g = tbb.TaskGroup(arena), flow.Graph(arena)
+    signal.signal(signal.SIGALRM, interrupt)
+    with pytest.raises(KeyboardInterrupt), group, g:
+        signal.setitimer(signal.ITIMER_REAL, 0.1)
+        if call == "execute":
+            arena.execute(ran.append, 1)
+        elif call == "group":
+            group.run(ran.append, 1)
+        else:
+            flow.FunctionNode(g, flow.serial, ran.append).try_put(1)
+    gate.open()
+    group.wait()
+    g.reset()
+    assert arena.execute(list, ran) == []

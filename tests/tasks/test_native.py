@@ -163,3 +163,107 @@ def test_the_owner_is_kept_alive(g):
     node.try_put(1)
     g.wait_for_all()
     assert alive() is not None and results.drain() == [2]
+
+
+def length_given(pointer_type):
+    function = ctypes.CFUNCTYPE(INT, ctypes.c_void_p, INT)(lambda pointer, length: length)
+    function.argtypes = [pointer_type, INT]
+    return function
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64", "uint16", "int8"])
+def test_an_ndpointer_counts_elements_and_takes_no_other_type(dtype):
+    function = length_given(np.ctypeslib.ndpointer(dtype, ndim=1, flags="C"))
+    assert through([np.zeros(10, dtype)], function) == [10]
+    with pytest.raises(TypeError, match="takes a buffer of format"):
+        through([np.zeros(10, "int32")], function)
+
+
+@pytest.mark.parametrize(
+    "pointer_type",
+    [
+        np.ctypeslib.ndpointer(),
+        np.ctypeslib.ndpointer(">f8"),
+        np.ctypeslib.ndpointer(complex),
+        np.ctypeslib.ndpointer("f8,f8"),
+        np.ctypeslib.ndpointer(float, shape=(3,)),
+        np.ctypeslib.ndpointer(float, ndim=2),
+        ctypes.c_double * 3,
+        ctypes.POINTER(ctypes.c_double * 3),
+        ctypes.POINTER(ctypes.c_double.__ctype_be__),
+    ],
+)
+def test_a_pointer_whose_elements_cannot_be_checked_is_refused(pointer_type):
+    with pytest.raises(TypeError, match=r"ndpointer|cannot be a native body"):
+        flow.native(length_given(pointer_type))
+
+
+def test_a_misaligned_buffer_never_reaches_c(c):
+    misaligned = memoryview(bytearray(81))[1:].cast("d")
+    for functions in [(c.total,), (c.negate,)]:
+        with pytest.raises(TypeError, match="misaligned"):
+            through([misaligned], *functions)
+    assert through([misaligned], c.size_of) == [80]
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "int64_t",
+        "long int",
+        "signed long long int",
+        "ptrdiff_t",
+        "intmax_t",
+        "int_fast64_t",
+        "npy_intp",
+        "npy_int64",
+        "const long n",
+        "Py_ssize_t",
+        "int64_t count",
+    ],
+)
+def test_every_spelling_of_an_integer(c, name):
+    from scipy import LowLevelCallable
+
+    assert through([4], LowLevelCallable(c.twice, signature=f"long ({name})")) == [8]
+
+
+@pytest.mark.parametrize(
+    "c_type", [ctypes.c_ubyte, ctypes.c_byte, ctypes.c_uint, ctypes.c_ushort, ctypes.c_uint64, REAL]
+)
+def test_scipys_spellings_of_ctypes(c_type):
+    from scipy import LowLevelCallable
+
+    function = ctypes.CFUNCTYPE(INT, ctypes.POINTER(c_type), ctypes.c_size_t)(lambda _, size: size)
+    assert through([np.zeros(5, c_type)], LowLevelCallable(function)) == [5]
+
+
+@pytest.mark.parametrize(
+    "signature",
+    ["long (int)", "long (unsigned)", "long (q)", "long double (long)", "long (long, ...)"],
+)
+def test_other_types_are_refused_however_they_are_spelled(c, signature):
+    from scipy import LowLevelCallable
+
+    with pytest.raises(TypeError, match="cannot be a native body"):
+        flow.native(LowLevelCallable(c.twice, signature=signature))
+
+
+def test_a_numba_cfunc_that_raises_is_a_failure():
+    import numba
+
+    @numba.cfunc("float64(int64)")
+    def invert(n):
+        if n < 0:
+            raise ValueError("negative", n)
+        return 1 / n
+
+    failures = []
+    pipeline = tbb.Pipeline([4, 0, -1, 2]).map(flow.native(invert), 1, on_error=failures.append)
+    assert list(pipeline) == [0.25, 0.5]
+    assert sorted((failure.message, repr(failure.exception)) for failure in failures) == [
+        (-1, "ValueError('negative')"),
+        (0, "ZeroDivisionError('division by zero')"),
+    ]
+    with pytest.raises(ZeroDivisionError):
+        tbb.parallel_for(range(100), flow.native(invert))

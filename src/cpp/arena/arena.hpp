@@ -141,6 +141,23 @@ class Arena : public std::enable_shared_from_this<Arena> {
     WorkerSharing sharing{*this}; // of a shared arena
 };
 
+// Ends with this object at the latest, since an interrupt can skip any call in Python.
+class ParallelPhase {
+  public:
+    explicit ParallelPhase(std::shared_ptr<Arena> arena) : arena_(std::move(arena)) {
+        arena_->start_phase();
+    }
+    ~ParallelPhase() { end(false); }
+    ParallelPhase(const ParallelPhase&) = delete;
+    void end(bool fast_leave) {
+        if (auto arena = std::move(arena_))
+            arena->end_phase(fast_leave);
+    }
+
+  private:
+    std::shared_ptr<Arena> arena_;
+};
+
 // Calls `callable` in a new isolated region.
 Ref isolate(Ref callable);
 

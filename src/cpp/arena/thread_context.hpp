@@ -16,7 +16,9 @@ namespace pytbbobs {
 
 class ArenaObserver;
 struct Subscription;
-class Work; // only its address is used here
+// Only their addresses are used here.
+class TaskFilter;
+class Work;
 
 // An observer's entry that has not had its exit.
 struct ObserverEntry {
@@ -116,7 +118,7 @@ struct Frame {
 
     Frame(Kind kind, IsolationTag isolation, Work* work = nullptr)
         : kind(kind), isolation(isolation), work(work), thread(ThreadContext::here()),
-          outer(thread.frame) {
+          outer(thread.frame), unrelated_tasks(outer ? outer->unrelated_tasks : 0) {
         thread.frame = this;
     }
     ~Frame() { thread.frame = outer; }
@@ -127,7 +129,9 @@ struct Frame {
     Work* const work;
     ThreadContext& thread;
     Frame* const outer;
+    int unrelated_tasks; // those so far that were taken by a wait for other work
 
+    TaskFilter* filter = nullptr;   // of a wait
     ObserverEntry* entry = nullptr; // of a hook
     const Caller* caller = nullptr; // of an execute() that was handed to this thread
 };

@@ -119,9 +119,11 @@ void bind_arena_class(py::module_& module) {
                  return arena.dedicated() && arena.dedicated()->are_all_busy();
              })
         .def("has_free_slot", &Arena::has_free_slot)
-        .def("require_free_slot", &Arena::require_free_slot)
-        .def("start_phase", &Arena::start_phase)
-        .def("end_phase", &Arena::end_phase);
+        .def("require_free_slot", &Arena::require_free_slot);
+
+    py::class_<ParallelPhase>(module, "ParallelPhase")
+        .def(py::init<std::shared_ptr<Arena>>())
+        .def("end", &ParallelPhase::end);
 
     py::class_<HelperRequest>(module, "HelperRequest")
         .def(py::init([](std::shared_ptr<Arena> arena) {

@@ -97,10 +97,19 @@ int send(Output& output, Ref object) {
     });
 }
 
+Ref object_or(Message message, Ref empty) {
+    return message ? checked(Item(std::move(message)).to_python().release()) : empty;
+}
+
 Ref get(Node& node, Ref empty) {
     Graph::Call call(node.graph);
     Message message;
-    return node.try_get(message) ? checked(Item(std::move(message)).to_python().release()) : empty;
+    return node.try_get(message) ? object_or(std::move(message), empty) : empty;
+}
+
+Ref take(Node& node, Ref empty) {
+    Graph::Call call(node.graph);
+    return object_or(take_value(node), empty);
 }
 
 void bind_nodes_and_ports(py::module_& module) {
@@ -115,7 +124,12 @@ void bind_nodes_and_ports(py::module_& module) {
             borrowed)
         .def("add_output", add_output, borrowed)
         .def("get", get)
-        .def("clear", clear_value)
+        .def("take_value", take)
+        .def("holds_input_for_good",
+             [](Node& node) {
+                 Graph::Call call(node.graph);
+                 return holds_input_for_good(node);
+             })
         .def("running_and_queued",
              [](Node& node) {
                  auto& body = dynamic_cast<BodyNode&>(node);
@@ -141,9 +155,13 @@ void bind_settings(py::module_& module) {
         .def(py::init<std::shared_ptr<Arena>, std::size_t, int, bool, Ref, Ref>());
     py::class_<NativeFunction>(module, "NativeFunction")
         .def(py::init([](std::uintptr_t address, int takes, int returns, std::string formats,
-                         std::size_t item_size) {
-            return NativeFunction{address, NativeFunction::Takes(takes),
-                                  NativeFunction::Returns(returns), formats, item_size};
+                         std::size_t item_size, Ref raise_error) {
+            return NativeFunction{address,
+                                  NativeFunction::Takes(takes),
+                                  NativeFunction::Returns(returns),
+                                  formats,
+                                  item_size,
+                                  raise_error.get() == Py_None ? nullptr : raise_error.get()};
         }))
         .def("run_indexes", &NativeFunction::run_indexes);
     py::native_enum<CallNode::Style>(module, "Style", "enum.Enum")
@@ -188,6 +206,8 @@ void bind_graph(py::module_& module) {
         .def("connect", &Graph::connect)
         .def("disconnect", &Graph::disconnect)
         .def("try_reset", &Graph::try_reset)
+        .def("uncancel", &Graph::uncancel)
+        .def("forget_bodies", &Graph::forget_bodies)
         .def("busy", &Graph::busy)
         .def("has_bodies_to_run", &Graph::has_bodies_to_run)
         .def("tasks_started", &Graph::tasks_started)

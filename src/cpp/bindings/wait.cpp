@@ -10,6 +10,7 @@ namespace pytbbobs {
 void bind_wait(py::module_& module) {
     py::class_<Work>(module, "Work")
         .def("wait", &Work::wait)
+        .def("abandon", &Work::abandon)
         .def("cancel", &Work::cancel)
         .def("cancelled", &Work::cancelled)
         .def("idle", &Work::idle)
@@ -23,7 +24,8 @@ void bind_wait(py::module_& module) {
         .def(py::init())
         .def("set", &Latch::set)
         .def("is_set", &Latch::is_set)
-        .def("wait", &Latch::wait);
+        .def("wait", &Latch::wait)
+        .def("wait_without", &Latch::wait_without);
 
     module.def("join_threads", join_threads);
     module.def("await_exits", await_exits);

@@ -1,5 +1,7 @@
 #include "flow/graph.hpp"
 
+#include "flow/dispatch/body_node.hpp"
+
 #include <algorithm>
 #include <thread>
 
@@ -49,14 +51,21 @@ void Graph::disconnect(Output& from, Input& to) {
     from.disconnect(edges_.at({&from, &to}));
 }
 
-bool Graph::try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges) {
-    // Whatever can run Python is destroyed after the graph has been opened again.
-    std::vector<std::shared_ptr<Arena>> old_arenas;
+// Whatever can run Python is destroyed after other calls have been let in again.
+template <class Change> bool Graph::if_alone(Change change) {
     std::vector<Item> discarded;
     Call call(*this);
     resetting_ = true;
     bool alone = held_only_by_caller();
-    if (alone) {
+    if (alone)
+        change(discarded);
+    resetting_ = false;
+    return alone;
+}
+
+bool Graph::try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges) {
+    std::vector<std::shared_ptr<Arena>> old_arenas;
+    return if_alone([&](std::vector<Item>& discarded) {
         reset_edges(clear_edges);
         old_arenas = move_to(arena);
         for (auto& node : nodes_) {
@@ -64,10 +73,28 @@ bool Graph::try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges) {
             node->counters.queued.set(0);
         }
         std::erase_if(edges_, [](const auto& entry) { return !entry.second.connected(); });
-        uncancel();
-    }
-    resetting_ = false;
-    return alone;
+        set_cancelled();
+    });
+}
+
+void Graph::forget_bodies() {
+    if_alone([this](std::vector<Item>& discarded) {
+        for (auto& node : nodes_)
+            node->forget_body(discarded);
+    });
+}
+
+void Graph::add_reader(BodyNode& input) {
+    std::lock_guard lock(lists_mutex_);
+    readers_.push_back(&input);
+}
+
+int Graph::blocked_readers() {
+    std::lock_guard lock(lists_mutex_);
+    return static_cast<int>(std::ranges::count_if(readers_, [](BodyNode* input) {
+        std::lock_guard node_lock(input->mutex);
+        return input->running > 0;
+    }));
 }
 
 void Graph::reset_edges(bool disconnect) {
@@ -185,13 +212,13 @@ int Graph::traverse(visitproc visit, void* arg) const {
     return store.traverse(visit, arg);
 }
 
-Graph::Running::Running(Graph& graph)
+Graph::RunningBodies::RunningBodies(Graph& graph)
     : graph_(graph), outer_(std::exchange(innermost_running, &graph)) {
     ++graph.running_tasks_;
     ++graph.tasks_started_;
 }
 
-Graph::Running::~Running() {
+Graph::RunningBodies::~RunningBodies() {
     --graph_.running_tasks_;
     innermost_running = outer_;
 }

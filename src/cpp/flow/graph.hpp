@@ -56,13 +56,18 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
 
     void connect(Output& from, Input& to);
     void disconnect(Output& from, Input& to);
-    // False if a task or another call is in the graph.
+    // False if a task or another call is in the graph. It is left cancelled, for Python to reset
+    // its own state.
     bool try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges);
+    using Work::uncancel;
+    // For a graph that will not run again: lets go of its bodies and iterators, if it is idle.
+    void forget_bodies();
+    void add_reader(BodyNode& input);
     bool has_bodies_to_run();
     std::uint64_t tasks_started() const { return tasks_started_; } // for the benchmarks
 
     // Spans a task that runs bodies.
-    class Running;
+    class RunningBodies;
     // Spans a call from Python that may start work.
     class Call;
     // Spans native code that may hold locks. Actions deferred inside it run when it ends, and its
@@ -88,6 +93,7 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     tbb_private::FlowGraph native;
 
   private:
+    template <class Change> bool if_alone(Change change);
     void reset_edges(bool disconnect);
     // Returns the arenas that it used before.
     std::vector<std::shared_ptr<Arena>> move_to(const std::shared_ptr<Arena>& arena);
@@ -98,11 +104,13 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     void before_idle() noexcept override;
     void on_idle() noexcept override;
     void on_cancel() noexcept override;
+    int blocked_readers() override;
 
-    // Guards the next two. No message passes through it.
+    // Guards the next three. No message passes through it.
     std::mutex lists_mutex_;
     std::deque<ReadyQueues> ready_queues_;
     std::vector<Notifier*> cancel_notifiers_;
+    std::vector<BodyNode*> readers_;
     ReadyQueues* own_queues_; // the first
     std::vector<Ref> kept_;
     std::vector<std::unique_ptr<Node>> nodes_;
@@ -116,11 +124,11 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
     std::atomic<std::uint64_t> tasks_started_{0};
 };
 
-class Graph::Running {
+class Graph::RunningBodies {
   public:
-    explicit Running(Graph& graph);
-    ~Running();
-    Running(const Running&) = delete;
+    explicit RunningBodies(Graph& graph);
+    ~RunningBodies();
+    RunningBodies(const RunningBodies&) = delete;
 
   private:
     Graph& graph_;

@@ -33,6 +33,7 @@ class Input {
     // Says that there is room. Refused sources offer again, in turn, until there is none. May be
     // called under locks.
     void reoffer_refused();
+    bool has_refused() const { return has_refused_.load(); }
     int edge_count() const { return edge_count_.load(); }
 
     Node& node;

@@ -17,8 +17,10 @@ class SegmentInput : public SourceNode {
     // An iterator yields `not_ready` when it has nothing yet, and has wake() called when it has.
     SegmentInput(Graph& graph, const BodySettings& settings, Ref not_ready);
 
-    // Reads the iterator on the calling thread, instead of start(), until it or this node ends.
-    void read_on_this_thread(Ref iterator);
+    // Reads the iterator on the calling thread, instead of start(). True once it or this node has
+    // ended. False if there has been no room for a while, and `on_room` will be called when there
+    // is.
+    bool read_on_this_thread(Ref iterator, Ref on_room);
     bool has_reader() const { return has_reader_.load(std::memory_order_relaxed); }
     bool is_reading() const { return reading_.load(); }
     void stop();
@@ -33,6 +35,7 @@ class SegmentInput : public SourceNode {
     Outcome run(Item& item, BodyRunner& runner) override;
     bool finish(Outcome outcome, Item& output) override;
     void on_exhausted(BodyRunner* runner) override;
+    void forget_body(std::vector<Item>& discarded) override;
     int traverse(visitproc visit, void* arg) const override;
 
     // Told of each item from read_on_this_thread(), while the consumer runs the stages.
@@ -48,7 +51,8 @@ class SegmentInput : public SourceNode {
     bool has_room() final;
     void on_room(BodyRunner* runner);
     bool take_for_consumer(std::uint64_t position);
-    bool await_room();
+    enum class Room { found, none_yet, ended };
+    Room await_room(PyObject* on_room);
     bool try_start_reading();
     bool send(Item& item, Outcome outcome, Ticks& start);
 

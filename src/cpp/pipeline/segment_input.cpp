@@ -83,25 +83,30 @@ inline bool SegmentInput::try_start_reading() {
     return true;
 }
 
-bool SegmentInput::await_room() {
-    for (;;) {
+SegmentInput::Room SegmentInput::await_room(PyObject* on_room) {
+    for (bool leaves = false;;) {
         require_running();
         std::uint64_t notifications = room_made_.notifications;
         {
             std::lock_guard lock(mutex);
             if (state() == State::ended || graph.cancelled())
-                return false;
+                return Room::ended;
             if (try_start_reading())
-                return true;
+                return Room::found;
             room_made_.armed = true;
         }
-        room_made_.wait(notifications);
+        if (leaves)
+            return Room::none_yet;
+        if ((leaves = !room_made_.wait(notifications, 0.05)))
+            room_made_.callback = on_room;
     }
 }
 
-[[gnu::flatten]] void SegmentInput::read_on_this_thread(Ref iterator) {
+[[gnu::flatten]] bool SegmentInput::read_on_this_thread(Ref iterator, Ref on_room) {
     has_reader_ = true;
-    while (await_room()) {
+    for (;;) {
+        if (Room room = await_room(on_room.get()); room != Room::found)
+            return room == Room::ended;
         Ticks start = ticks();
         for (bool reads_on = true; reads_on;) {
             if (sent_ % 8 == 0)
@@ -156,6 +161,12 @@ void SegmentInput::complete(BodyNode& stage, Item item) {
         item.kind() == Item::Kind::object ? stage.output.item_receiver() : stage.segment_output;
     if (!stage.graph.cancelled() && successor)
         successor->push(std::move(item), nullptr);
+}
+
+void SegmentInput::forget_body(std::vector<Item>& discarded) {
+    if (failure_)
+        discarded.emplace_back(std::move(failure_));
+    SourceNode::forget_body(discarded);
 }
 
 int SegmentInput::traverse(visitproc visit, void* arg) const {

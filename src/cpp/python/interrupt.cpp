@@ -5,6 +5,7 @@ namespace {
 
 thread_local PyObject* pending = nullptr;
 PyObject* empty_function = nullptr;
+PyObject* came_from_handler = nullptr;
 
 void keep(Ref exception) {
     if (!pending)
@@ -16,10 +17,20 @@ void keep(Ref exception) {
 
 bool keep_if_interrupt(const Ref& exception) noexcept {
     auto is = [&](PyObject* type) { return PyErr_GivenExceptionMatches(exception.get(), type); };
-    if (!on_main_thread() || !(is(PyExc_KeyboardInterrupt) || is(PyExc_SystemExit)))
+    if (!on_main_thread() || stopped())
         return false;
-    keep(exception);
-    return true;
+    bool is_interrupt = is(PyExc_KeyboardInterrupt) || is(PyExc_SystemExit);
+    if (!is_interrupt) {
+        Ref answer = call(came_from_handler, exception.get());
+        is_interrupt = answer.get() == Py_True;
+        // A handler may run in that call too.
+        if (Ref other = answer ? Ref() : take_exception();
+            other && !PyErr_GivenExceptionMatches(other.get(), PyExc_RecursionError))
+            keep(std::move(other));
+    }
+    if (is_interrupt)
+        keep(exception);
+    return is_interrupt;
 }
 
 void report(Ref exception, PyObject* where) noexcept {
@@ -56,6 +67,8 @@ void run_deferred_frees() noexcept {
         report(take_exception(), empty_function);
 #endif
 }
+
+void set_handler_test(Ref function) { came_from_handler = function.release(); }
 
 void set_empty_function(Ref function) { empty_function = function.release(); }
 

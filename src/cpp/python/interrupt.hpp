@@ -1,4 +1,5 @@
-// Carries a KeyboardInterrupt from a hook or body, past oneTBB's frames, to the interrupted call.
+// Carries a signal handler's exception from a hook or body, past oneTBB's frames, to the
+// interrupted call.
 #pragma once
 
 #include "python/gil.hpp"
@@ -9,6 +10,8 @@ namespace pytbbobs {
 
 // If a signal handler may have raised `exception` here, keeps it for this thread's caller.
 bool keep_if_interrupt(const Ref& exception) noexcept;
+// It takes an exception, and says whether a signal handler raised that.
+void set_handler_test(Ref function);
 // For an exception that has no other owner: the interrupted caller or sys.unraisablehook.
 void report(Ref exception, PyObject* where) noexcept;
 

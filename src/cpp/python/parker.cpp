@@ -14,9 +14,11 @@ namespace {
 constexpr auto period = std::chrono::milliseconds(100);
 
 struct Registry {
-    std::mutex mutex; // guards the other two
+    std::mutex mutex; // guards the rest
     std::vector<Parker*> waiters;
     bool timer_running = false;
+    Clock::time_point timer_wakes_at;
+    std::condition_variable alarm_set;
 };
 // Never destroyed: threads left behind at exit still use it.
 Registry& registry = *new Registry;
@@ -42,34 +44,53 @@ Parker::~Parker() {
     std::erase(registry.waiters, this);
 }
 
-// oneTBB's wait has no timeout, so only another thread can end it. If the OS refuses that thread,
-// the wait still ends with its work.
 void Parker::use_timer() {
     std::lock_guard lock(registry.mutex);
     uses_timer_ = true;
+    start_timer();
+}
+
+void Parker::set_alarm(Clock::time_point time) {
+    std::lock_guard lock(registry.mutex);
+    alarm_ = time;
+    start_timer();
+    if (!registry.timer_running)
+        wake();
+    else if (time < registry.timer_wakes_at)
+        registry.alarm_set.notify_one();
+}
+
+// oneTBB's wait has no timeout, so only another thread can end it. If the OS refuses that thread,
+// a periodic wait still ends with its work.
+void Parker::start_timer() {
     if (registry.timer_running)
         return;
-    if (auto timer = start_thread(1 << 20, wake_periodically)) {
+    if (auto timer = start_thread(1 << 20, run_timer)) {
         pthread_detach(*timer);
         registry.timer_running = true;
     }
 }
 
-void Parker::wake_periodically() {
+void Parker::run_timer() {
     set_thread_name("tbb timer");
     Affinity::of_process().apply(); // its creator may be pinned
-    for (;;) {
-        std::this_thread::sleep_for(period);
-        std::lock_guard lock(registry.mutex);
-        registry.timer_running = false;
+    std::unique_lock lock(registry.mutex);
+    for (auto next_tick = Clock::now() + period;;) {
+        bool ticks = passed(next_tick), is_needed = !ticks;
+        registry.timer_wakes_at = next_tick = ticks ? Clock::now() + period : next_tick;
         for (Parker* parker : registry.waiters) {
-            if (parker->uses_timer_) {
+            bool rings = passed(parker->alarm_);
+            if (rings || (ticks && parker->uses_timer_))
                 parker->wake();
-                registry.timer_running = true;
-            }
+            if (rings)
+                parker->alarm_.reset();
+            if (parker->alarm_)
+                registry.timer_wakes_at = std::min(registry.timer_wakes_at, *parker->alarm_);
+            is_needed |= parker->uses_timer_ || parker->alarm_;
         }
-        if (!registry.timer_running)
+        if (!(registry.timer_running = is_needed))
             return;
+        registry.alarm_set.wait_until(lock, registry.timer_wakes_at);
     }
 }
 

@@ -28,6 +28,9 @@ class Parker {
     bool woken() const noexcept { return woken_.load(std::memory_order_acquire); }
 
     void rearm() noexcept;
+    // Has it woken at that time, in place of any earlier alarm; or at once, if the OS refuses the
+    // timer's thread.
+    void set_alarm(Clock::time_point time);
 
     // These block, so the thread is detached.
     void spin(Ticks limit) const noexcept;
@@ -40,7 +43,8 @@ class Parker {
 
   private:
     void use_timer();
-    static void wake_periodically();
+    static void start_timer();
+    static void run_timer();
 
     std::mutex mutex_; // guards latched_, and changes to woken_
     std::condition_variable changed_;
@@ -48,7 +52,9 @@ class Parker {
     tbb_private::DispatchLatch latch_;
     bool latched_ = false; // only while the thread is in run_tasks()
     bool periodic_;
-    bool uses_timer_ = false; // changed under the registry's lock
+    // These two are changed under the registry's lock.
+    bool uses_timer_ = false;
+    Deadline alarm_;
     Parker* outer_;
 };
 

@@ -1,5 +1,6 @@
 #include "tasks/call_queue.hpp"
 
+#include "python/recursion.hpp"
 #include "trace/recorder.hpp"
 
 #include <algorithm>
@@ -24,6 +25,7 @@ IsolationTag isolation_of(const ThreadContext* thread) {
 } // namespace
 
 void CallSite::fail(Work& work, PyObject* callable) const {
+    ExtraFrames extra;
     Ref exception = take_exception();
     keep_if_interrupt(exception);
     if (!stopped() && !call(on_failure.get(), exception.get())) {

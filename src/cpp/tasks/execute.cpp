@@ -67,7 +67,7 @@ class ExecuteCall {
     Ref variables_, result_, exception_;
 };
 
-// An execute() that found no slot in a dedicated arena. It is work of one task, so that the wait
+// An execute() that found no slot. It is work of one task, so that the wait
 // for it answers Ctrl-C, and passes that on to the waits inside the call.
 class DelegatedCall final : public Work {
   public:
@@ -115,6 +115,8 @@ class DelegatedCall final : public Work {
     }
 
     const Caller caller_{ThreadContext::here().frame, ThreadContext::here().slot};
+    const Ref enclosing_owner_ =
+        Ref::borrow(caller_.enclosing_work ? caller_.enclosing_work->owner() : nullptr);
     const Ref arena_owner_, callable_, args_, kwargs_;
     const Ref variables_ = checked(PyContext_CopyCurrent());
     Ref result_, exception_;
@@ -125,7 +127,9 @@ class DelegatedCall final : public Work {
 Ref execute(Arena& arena, PyObject* callable, PyObject* args, PyObject* kwargs) {
     require_running();
     Arena::ReentryCheck reentry(arena);
-    if (arena.admits_callers() || ThreadContext::here().is_in(arena.observer())) {
+    // oneTBB's own wait for a slot answers no signal.
+    if (ThreadContext::here().is_in(arena.observer()) ||
+        (arena.admits_callers() && !(on_main_thread() && arena.is_full()))) {
         ExecuteCall call(arena.observer(), callable, args, kwargs);
         Detached detached;
         bool entered = arena.enter(call.caller, [&] {

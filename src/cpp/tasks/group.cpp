@@ -1,5 +1,7 @@
 #include "tasks/group.hpp"
 
+#include "python/recursion.hpp"
+
 namespace pytbbobs {
 
 template <class Submit> void Group::start(Arena& arena, Submit submit) {
@@ -21,6 +23,7 @@ void Group::find_thread_for_enqueued(Arena& arena) {
 
 void Group::run(Arena& arena, CallSite site, PythonCall call, bool enqueued, bool awaited) {
     require_running();
+    require_spare_frames();
     if (enqueued)
         find_thread_for_enqueued(arena);
     site.variables = checked(PyContext_CopyCurrent());
@@ -38,6 +41,7 @@ void Group::run(Arena& arena, CallSite site, PythonCall call, bool enqueued, boo
 void Group::run_range(Arena& arena, CallSite site, Ref callable, std::size_t size,
                       std::size_t grain) {
     require_running();
+    require_spare_frames();
     site.variables = checked(PyContext_CopyCurrent());
     // The last task to finish with it may not be attached.
     std::shared_ptr<RangeCall> call(new RangeCall{std::move(site), std::move(callable)},

@@ -1,7 +1,7 @@
 // The three ways of handing oneTBB a task that counts towards some Work: spawn, requeue, enqueue.
 #pragma once
 
-#include "wait/work.hpp"
+#include "wait/task_filter.hpp"
 
 namespace pytbbobs {
 
@@ -15,32 +15,70 @@ inline bool attach(LazyAttach& python) {
     return static_cast<bool>(*python);
 }
 
-// Counts a new task, and gives the function that runs it.
-template <class Body> auto make_task(Work& work, Arena& arena, IsolationTag isolation, Body body) {
-    work.hold();
-    arena.on_task_submitted();
-    return [owner = &work, &arena, threads = arena.dedicated(), isolation,
-            body = std::move(body)](auto destroy) mutable {
-        Work& work = *owner;
+template <class Body> void requeue(Work& work, Arena& arena, Body body);
+template <class Body> void enqueue(Work& work, Arena& arena, Body body);
+
+// The function of a task that has been counted.
+template <class Body> struct CountedTask {
+    template <class Destroy> void operator()(Destroy destroy) {
+        Work& counted_in = work; // destroy() ends this object
         LazyAttach python;
         // Ends before the GIL is let go, so that the next submitter finds this thread free.
         DedicatedThreads::RunningTask running(stopped() ? nullptr : threads);
-        if (!stopped()) {
-            Frame frame(Frame::Kind::task, isolation, &work);
-            ++frame.thread.tasks_run;
-            if (!threads)
-                arena.sharing.on_task_started(frame.thread.slot && frame.thread.slot->is_worker);
-            ArenaObserver::sync_observers(frame.thread);
-            stop_unwinding([&] { body(python); });
-            if (!threads && !stopped())
-                arena.sharing.on_task_finished();
-        }
+        if (!stopped())
+            run(python);
         if (!forked()) {
             destroy();
-            work.release();
+            counted_in.release();
         }
-    };
+    }
+
+    void run(LazyAttach& python) {
+        Frame frame(Frame::Kind::task, isolation, &work);
+        if (!threads)
+            arena.sharing.on_task_started(frame.thread.slot && frame.thread.slot->is_worker);
+        if (!TaskFilter::admits(frame))
+            return set_aside(frame);
+        Work::Running running(work);
+        ++frame.thread.tasks_run;
+        ArenaObserver::sync_observers(frame.thread);
+        stop_unwinding([&] { body(python); });
+        if (!threads && !stopped())
+            arena.sharing.on_task_finished();
+    }
+
+    [[gnu::noinline]] void set_aside(const Frame& frame) {
+        work.hold();
+        TaskFilter::set_aside(frame, [task = std::move(*this)]() mutable {
+            Frame region(Frame::Kind::isolate, task.isolation);
+            isolated(task.isolation, [&] {
+                (task.enqueued ? enqueue<Body> : requeue<Body>)(task.work, task.arena,
+                                                                std::move(task.body));
+            });
+            task.work.release();
+        });
+    }
+
+    Work& work;
+    Arena& arena;
+    DedicatedThreads* threads;
+    IsolationTag isolation;
+    bool enqueued;
+    Body body;
+};
+
+template <class Body>
+CountedTask<Body> make_task(Work& work, Arena& arena, IsolationTag isolation, Body body,
+                            bool enqueued = false) {
+    work.hold();
+    arena.on_task_submitted();
+    return {work, arena, arena.dedicated(), isolation, enqueued, std::move(body)};
 }
+
+// A type of its own, since a lambda inside spawn() would be a new one for each that it is given.
+struct EmptyBody {
+    void operator()(LazyAttach&) const {}
+};
 
 // Into this thread's own pool if it is in the arena, else into the arena's queue.
 template <class Body> void spawn(Work& work, Arena& arena, Body body) {
@@ -55,7 +93,7 @@ template <class Body> void spawn(Work& work, Arena& arena, Body body) {
     if (arena.dedicated())
         return arena.readvertise_to_own_threads();
     std::atomic_thread_fence(std::memory_order_seq_cst);
-    tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, [](LazyAttach&) {}));
+    tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, EmptyBody()));
 }
 
 // Behind the arena's other work, without the extra thread that enqueue() would bring in.
@@ -71,7 +109,7 @@ template <class Body> void requeue(Work& work, Arena& arena, Body body) {
 
 // Behind the arena's other work. oneTBB lends a thread for it if a shared arena has no worker.
 template <class Body> void enqueue(Work& work, Arena& arena, Body body) {
-    auto task = make_task(work, arena, no_isolation, std::move(body));
+    auto task = make_task(work, arena, no_isolation, std::move(body), true);
     arena.sharing.on_task_enqueued();
     tbb_private::enqueue_task(arena.native(), std::move(task));
 }

@@ -41,6 +41,22 @@ class Latch {
     bool wait(std::optional<double> timeout) {
         return await_condition(waiters_, deadline_from(timeout), [this] { return set_.load(); });
     }
+    // Lets go of a Python RLock meanwhile. In Python, an interrupt could land between the steps.
+    bool wait_without(Ref lock, std::optional<double> timeout) {
+        auto call_method = [&](const char* name, const char* format, PyObject* argument) {
+            return checked(stop_unwinding(
+                [&] { return PyObject_CallMethod(lock.get(), name, format, argument); }));
+        };
+        Ref state = call_method("_release_save", nullptr, nullptr);
+        try {
+            wait(timeout);
+        } catch (const PythonError&) {
+            call_method("_acquire_restore", "(O)", state.get());
+            throw;
+        }
+        call_method("_acquire_restore", "(O)", state.get());
+        return is_set();
+    }
 
   private:
     std::atomic<bool> set_{false};

@@ -15,17 +15,18 @@ namespace pytbbobs {
             report(take_exception(), function);
 }
 
-[[gnu::noinline]] void Notifier::wait(std::uint64_t seen) {
+[[gnu::noinline]] bool Notifier::wait(std::uint64_t seen, std::optional<double> timeout) {
+    Deadline deadline = deadline_from(timeout);
     if (notified_from.load(std::memory_order_relaxed) == sched_getcpu()) {
         // Two threads that only yield to each other stay on one CPU. The OS looks for an idle one
         // when a thread has slept.
         if (waits_on_that_cpu++ % 32 == 0)
-            return static_cast<void>(sleep(seen, std::nullopt));
+            return sleep(seen, deadline);
         require_running();
         Detached detached;
         std::this_thread::yield();
     }
-    await_condition(waiters, std::nullopt, [&] { return notifications != seen; });
+    return await_condition(waiters, deadline, [&] { return notifications != seen; });
 }
 
 [[gnu::noinline]] bool Notifier::sleep(std::uint64_t seen, Deadline deadline) {

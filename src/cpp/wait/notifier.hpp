@@ -21,9 +21,10 @@ struct Notifier {
         if (armed.load() && armed.exchange(false))
             notify();
     }
-    // Blocks until `notifications` has moved on from `seen`. Raises on Ctrl-C and at exit.
-    void wait(std::uint64_t seen);
-    // As wait(), without spinning first. False at the deadline.
+    // Blocks until `notifications` has moved on from `seen`. False at the timeout. Raises on Ctrl-C
+    // and at exit.
+    bool wait(std::uint64_t seen, std::optional<double> timeout = std::nullopt);
+    // As wait(), without spinning first.
     bool sleep(std::uint64_t seen, Deadline deadline);
 };
 

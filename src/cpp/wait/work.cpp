@@ -82,6 +82,7 @@ void Work::cancel() noexcept {
     if (cancelled_.exchange(true) || stopped())
         return;
     on_cancel();
+    waiters_.wake();
     announce_if_idle();
 }
 

@@ -15,6 +15,18 @@ class Work {
 
     // The Python object that owns this. Busy work holds a reference to it.
     void set_owner(PyObject* owner) { owner_ = owner; }
+    PyObject* owner() const { return owner_; }
+
+    // Spans a task that has started.
+    class Running {
+      public:
+        explicit Running(Work& work) : work_(work) { ++work.running_; }
+        ~Running() { --work_.running_; }
+        Running(const Running&) = delete;
+
+      private:
+        Work& work_;
+    };
 
     // Count one unfinished task, or one call that may start tasks. Only an attached thread makes
     // idle work busy. The last release attaches, and may destroy the work.
@@ -48,6 +60,9 @@ class Work {
     // False at the timeout. An untimed wait runs tasks, in `preferred` if the work is there.
     bool wait(std::optional<double> timeout, const Arena* preferred = nullptr,
               bool ignore_reservations = false);
+    // Cancels, and waits for the bodies that are running: in full, or with `briefly` for a moment.
+    // The work may still be busy afterwards, with tasks that will be skipped.
+    void abandon(const Arena* preferred, bool briefly);
 
     // Has helper threads run the work whenever there is any, from now on.
     void use_helpers_while_busy(bool use);
@@ -60,6 +75,7 @@ class Work {
     void use_arena(const std::shared_ptr<Arena>& arena);
     std::vector<std::shared_ptr<Arena>> arenas();
     std::vector<std::shared_ptr<Arena>> take_arenas();
+    void set_cancelled() { cancelled_ = true; } // and tells nobody
     void uncancel() { cancelled_ = interrupted_ = false; }
     bool held_only_by_caller() const { return pending_.load() == 1; }
     // True only while no thread can touch the work's objects without attaching first.
@@ -69,6 +85,8 @@ class Work {
     virtual void on_cancel() noexcept {}
     virtual void before_idle() noexcept {}
     virtual void on_idle() noexcept {}
+    // Tasks that are reading an iterator, which may block for good and whose item nobody wants.
+    virtual int blocked_readers() { return 0; }
     // Whether the arenas are let go of whenever the work is idle.
     virtual bool keeps_arenas() const { return true; }
 
@@ -82,6 +100,7 @@ class Work {
 
     PyObject* owner_ = nullptr;
     std::atomic<long> pending_{0};
+    std::atomic<int> running_{0};
     std::atomic<int> owner_references_{0}; // become_busy() takes one, become_idle() drops it
     std::atomic<unsigned> reservation_changes_{0}; // odd while reserved
     char padding_[64]; // every body reads what follows, and every task writes the counts above

@@ -1,10 +1,18 @@
 // Work::wait. An untimed wait runs tasks in one of the work's arenas, and has helper threads run
 // them in the others. A timed one leaves all to helper threads. Both answer signals and exit.
-#include "wait/work.hpp"
+#include "wait/task_filter.hpp"
 
 #include <algorithm>
 
 namespace pytbbobs {
+namespace {
+
+// How long cancelled work has to become idle, before its wait asks what it is still waiting for.
+constexpr double seconds_between_looks = 0.05;
+// How long running bodies get after a signal handler has raised, other than for Ctrl-C.
+constexpr double grace_seconds = 0.25;
+
+} // namespace
 
 class WorkWait {
   public:
@@ -22,8 +30,33 @@ class WorkWait {
         return finished_;
     }
 
+    void abandon(bool briefly) {
+        abandons_ = true;
+        work_.cancel();
+        if (briefly)
+            gives_up_at_ = after(grace_seconds);
+    }
+
   private:
-    bool done() { return finished_ = finished_ || (tasks_only_ ? !work_.busy() : work_.idle()); }
+    bool done() {
+        return finished_ = finished_ || (tasks_only_ ? !work_.busy() : work_.idle()) ||
+                           ((abandons_ || !tasks_only_) && work_.cancelled() && may_leave());
+    }
+
+    // Cancelled work stays busy while its arena has no thread to skip the tasks.
+    bool may_leave() {
+        if (stopped())
+            return false;
+        if (passed(next_look_)) {
+            int running = work_.running_, readers = work_.blocked_readers();
+            if (passed(gives_up_at_) || (running <= readers && (abandons_ || readers > 0)))
+                return true;
+        }
+        if (!next_look_ || passed(next_look_))
+            next_look_ = after(seconds_between_looks);
+        parker_.set_alarm(*next_look_);
+        return false;
+    }
 
     // The first interrupt cancels the work, and the wait goes on until running bodies finish.
     // True for a second one, which ends the wait at once.
@@ -37,7 +70,7 @@ class WorkWait {
             return true;
         interrupt_ = std::move(interrupt);
         work_.interrupted_ = true;
-        work_.cancel();
+        abandon(!PyErr_GivenExceptionMatches(interrupt_.get(), PyExc_KeyboardInterrupt));
         if (!stopped())
             Parker::wake_all();
         return false;
@@ -126,13 +159,17 @@ class WorkWait {
 
     void run_tasks_inside(Arena& arena, IsolationTag isolation) {
         Frame frame(Frame::Kind::wait, isolation);
+        TaskFilter filter(work_, parker_);
+        frame.filter = &filter;
         bool stalled = false;
         block_until_needed([&] {
-            bool quiet = run_tasks_until_woken();
+            bool quiet = run_tasks_until_woken(filter);
+            if (has_declined_)
+                return should_return() ? void() : parker_.sleep(filter.pause());
             if (isolation != no_isolation)
                 note_stall(arena, stalled, quiet && work_.busy() && work_.isolation() != isolation);
             else if (quiet)
-                sleep_while_no_tasks(arena);
+                sleep_while_no_tasks(arena, filter);
         });
         arena.stalled_waiters -= stalled;
     }
@@ -145,16 +182,18 @@ class WorkWait {
     }
 
     // True if some time went by with nothing to run.
-    bool run_tasks_until_woken() {
+    bool run_tasks_until_woken(TaskFilter& filter) {
         std::uint64_t tasks_before = thread_.tasks_run;
         Ticks start = ticks();
         parker_.run_tasks();
-        return thread_.tasks_run == tasks_before && ticks() - start > 20'000 * microsecond;
+        has_declined_ = filter.resubmit_all();
+        return !has_declined_ && thread_.tasks_run == tasks_before &&
+               ticks() - start > 20'000 * microsecond;
     }
 
     // oneTBB spins for a millisecond whenever its wait is entered, which at ten wake-ups a second
     // adds up. The first round here still picks up any task from before the entry was listed.
-    void sleep_while_no_tasks(Arena& arena) {
+    void sleep_while_no_tasks(Arena& arena, TaskFilter& filter) {
         WaitList::Entry entry(arena.sleeping_waiters, parker_);
         unsigned advertisements = arena.advertisements;
         // Other libraries' tasks are not advertised, so look again now and then.
@@ -163,7 +202,7 @@ class WorkWait {
                   !should_return() && advertisements == arena.advertisements && !passed(until);) {
             if (quiet)
                 parker_.sleep(until);
-            else if (!(quiet = run_tasks_until_woken()))
+            else if (!(quiet = run_tasks_until_woken(filter)))
                 return;
         }
     }
@@ -179,6 +218,9 @@ class WorkWait {
     int version_ = 0;
     bool finished_ = false;
     bool stalled_for_good_ = false;
+    bool has_declined_ = false; // in the last round of tasks
+    bool abandons_ = false;
+    Deadline next_look_, gives_up_at_;
     Ref interrupt_;
 };
 
@@ -192,6 +234,16 @@ bool Work::wait(std::optional<double> timeout, const Arena* preferred, bool igno
     if (idle() && !interrupt_pending())
         return true;
     return WorkWait(*this, timeout, preferred, ignore_reservations).run();
+}
+
+void Work::abandon(const Arena* preferred, bool briefly) {
+    cancel();
+    if (idle() || ThreadContext::here().tasks_open(*this) > 0)
+        return static_cast<void>(wait(std::nullopt, preferred));
+    require_running();
+    WorkWait wait(*this, std::nullopt, preferred, false);
+    wait.abandon(briefly);
+    wait.run();
 }
 
 } // namespace pytbbobs

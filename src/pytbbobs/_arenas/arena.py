@@ -176,12 +176,11 @@ class TaskArena(HasState):
 
         With `fast_leave`, they leave at once when it ends.
         """
-        state = activate(self)
-        state.start_phase()
+        phase = _core.ParallelPhase(activate(self))
         try:
             yield
         finally:
-            state.end_phase(fast_leave)
+            phase.end(fast_leave)
 
     def __repr__(self) -> str:
         settings = self._pytbbobs.settings

@@ -18,7 +18,7 @@ _MAX_THREADS = 2**16
 
 class _ControlState(NamedTuple):
     request: Request
-    close: "weakref.finalize[[Request], GlobalControl]"
+    finalizer: "weakref.finalize[[Request], GlobalControl]"
 
 
 @public
@@ -50,9 +50,9 @@ class GlobalControl(HasState):
                     )
                 )
         request = Request(max_allowed_parallelism, thread_stack_size)
-        close = weakref.finalize(self, limits.remove, request)
-        close.atexit = False  # executors finish their tasks under it
-        self._pytbbobs = _ControlState(request, close)
+        finalizer = weakref.finalize(self, limits.remove, request)
+        finalizer.atexit = False  # executors finish their tasks under it
+        self._pytbbobs = _ControlState(request, finalizer)
         limits.add(request)
 
     @staticmethod
@@ -63,10 +63,12 @@ class GlobalControl(HasState):
 
     def close(self) -> None:
         """Withdraws the limits."""
-        self._pytbbobs.close()
+        # Calling the finalizer would use it up first, and an interrupt could then keep the limit.
+        limits.remove(self._pytbbobs.request)
+        self._pytbbobs.finalizer.detach()
 
     def __enter__(self) -> Self:
-        if not self._pytbbobs.close.alive:
+        if not self._pytbbobs.finalizer.alive:
             raise RuntimeError("this GlobalControl has been closed: make a new one")
         return self
 

@@ -21,7 +21,7 @@ class AsyncStage:
         stage: Stage,
         node: StageNode,
         concurrency: int,
-        loop: Callable[[], "EventLoop"],
+        loop: "EventLoop",
         wake_reader: Callable[[], None],
     ) -> None:
         self._node, self._loop, self._wake_reader = node, loop, wake_reader
@@ -36,16 +36,17 @@ class AsyncStage:
         self._waiting.append((item, position))
         if self._free and not self._loop_was_told:
             self._loop_was_told = True
-            self._loop().loop.call(self._start_waiting)
+            self._loop.loop.call(self._start_waiting)
 
     def discard(self) -> None:
         self._waiting.clear()
+        self._function = None
 
     def _start_waiting(self) -> None:
         if self._starting:  # an eager task has ended inside the call that started it
             return
         self._loop_was_told, self._starting = False, True
-        loop, waiting = self._loop(), self._waiting
+        loop, waiting = self._loop, self._waiting
         try:
             while self._free and waiting and not loop.closed:
                 try:
@@ -66,9 +67,9 @@ class AsyncStage:
             else:
                 result = await self._function(item)
         except BaseException as exception:
-            if self._loop().closed:
+            if self._loop.closed:
                 return
-            self._loop().explain(exception)
+            self._loop.explain(exception)
             core.count_failure()
             result = self._node.fail(item, exception)
             kept = failed = result is not None
@@ -89,13 +90,13 @@ class AsyncStage:
 
     async def _read_ahead(self, source: AsyncIterable[Any]) -> Iterator[Any]:
         """Returns once an async generator's first item is there."""
-        arrived = self._loop().loop.semaphore(0)
+        arrived = self._loop.loop.semaphore(0)
 
         def wake() -> None:
             arrived.release()
             self._wake_reader()
 
-        items = self._loop().read(source, NOT_READY, wake)
+        items = self._loop.read(source, NOT_READY, wake)
         next(items)
         await arrived.acquire()
         return items

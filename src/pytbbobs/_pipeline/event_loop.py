@@ -4,8 +4,8 @@ import asyncio
 import collections
 import contextvars
 import threading
+from _queue import SimpleQueue  # gevent patches the one in `queue`
 from collections.abc import AsyncIterable, Callable, Coroutine, Iterator
-from concurrent.futures import Future
 from typing import Any
 
 from pytbbobs._runtime.failures import add_note
@@ -13,33 +13,36 @@ from pytbbobs._runtime.loops import AsyncioLoop, Loop
 
 
 class EventLoop:
-    def __init__(self, consumers: Loop | None) -> None:
+    loop: Loop
+
+    def __init__(self) -> None:
         self.closed = False
         self._stop = asyncio.Event()
-        self.thread = None
+        self.thread: threading.Thread | None = None
+
+    def open(self, consumers: Loop | None) -> None:
         if consumers:
             self.loop = consumers
             return
-        made: Future[Loop] = Future()
+        refusals: SimpleQueue[Exception | None] = SimpleQueue()
         self.thread = threading.Thread(
-            target=self._serve, args=(made,), name="pipeline loop", daemon=True
+            target=self._serve, args=(refusals,), name="pipeline loop", daemon=True
         )
         self.thread.start()
-        try:
-            self.loop = made.result()
-        except BaseException:  # as from Ctrl-C; nobody else could stop the thread
-            made.add_done_callback(lambda _: made.exception() or made.result().call(self._stop.set))
-            raise
+        if refusal := refusals.get():
+            raise refusal
 
-    def _serve(self, made: Future[Loop]) -> None:
+    def _serve(self, refusals: "SimpleQueue[Exception | None]") -> None:
         # Made here, because gevent's selector works only on the thread that made it.
         try:
             own = asyncio.new_event_loop()
         except Exception as exception:
-            return made.set_exception(exception)
-        made.set_result(AsyncioLoop(own))
+            return refusals.put(exception)
+        self.loop = AsyncioLoop(own)
+        refusals.put(None)
         with asyncio.Runner(loop_factory=lambda: own) as runner:
-            runner.run(self._stop.wait())
+            if not self.closed:  # as it may be, after Ctrl-C
+                runner.run(self._stop.wait())
 
     def explain(self, exception: BaseException) -> None:
         """Adds the remedy to what trio says when its functions are awaited on our own loop."""
@@ -65,7 +68,8 @@ class EventLoop:
 
     def close(self) -> None:
         self.closed = True
-        self.loop.call(self._stop.set if self.thread else self.loop.cancel_tasks)
+        if hasattr(self, "loop"):
+            self.loop.call(self._stop.set if self.thread else self.loop.cancel_tasks)
 
     def read(
         self, source: AsyncIterable[Any], not_ready: object, wake: Callable[[], None]

@@ -9,7 +9,7 @@ from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints
 from pytbbobs._arenas.private import checked_where, has_fixed_slots, warn_if_too_few_slots
 from pytbbobs._arenas.state import current_explicit_arena
 from pytbbobs._pipeline.plan import Plan, Stage
-from pytbbobs._pipeline.run import AFTER_INTERRUPT, IN_FULL, Run
+from pytbbobs._pipeline.run import IN_FULL, Run, timeouts_after
 from pytbbobs._runtime import checks, green_threads
 from pytbbobs._runtime.progress import Progress
 from pytbbobs._runtime.publishing import public
@@ -42,7 +42,10 @@ class _PipelineState:
             checks.function("on_error", stage.on_error)
         checks.text_or_none("name", stage.name)
         stage.arena = checked_where(stage.arena)
-        if inspect.isasyncgenfunction(stage.function) and stage.kind != "flat_map":
+        if (
+            checks.async_flags(stage.function) & checks.CO_ASYNC_GENERATOR
+            and stage.kind != "flat_map"
+        ):
             raise TypeError(f"an async generator cannot be a {stage.kind} stage: use flat_map")
         if stage.is_async and stage.arena:
             raise ValueError("an async stage runs on an event loop, so it cannot take an arena")
@@ -217,11 +220,13 @@ class Pipeline(HasState, Generic[T]):
     @property
     def graph(self) -> Graph:
         """The flow graph underneath, for the stages added so far."""
-        return self._pytbbobs.built().graph
+        run = self._pytbbobs.built()
+        run.graph_was_shown = True
+        return run.graph
 
     def stats(self) -> Stats:
         """Each stage's counts. May be read while the pipeline runs."""
-        return self.graph.stats()
+        return self._pytbbobs.built().graph.stats()
 
     def __iter__(self) -> Iterator[T]:
         state = self._pytbbobs
@@ -235,7 +240,9 @@ class Pipeline(HasState, Generic[T]):
 
     def run(self) -> None:
         """Runs the pipeline to its end for its effects, and discards the results."""
-        for _ in self:
+        results = iter(self)
+        del self  # a failure's traceback keeps this frame
+        for _ in results:
             pass
 
     def close(self) -> None:
@@ -246,13 +253,13 @@ class Pipeline(HasState, Generic[T]):
         return self
 
     def __exit__(self, kind: object, exception: object, traceback: object) -> None:
-        self._pytbbobs.stop().wait(IN_FULL if exception is None else AFTER_INTERRUPT)
+        self._pytbbobs.stop().wait(timeouts_after(exception))
 
     async def __aenter__(self) -> Self:
         return self
 
     async def __aexit__(self, kind: object, exception: object, traceback: object) -> None:
-        await self._pytbbobs.stop().wait_async(IN_FULL if exception is None else AFTER_INTERRUPT)
+        await self._pytbbobs.stop().wait_async(timeouts_after(exception))
 
     def __len__(self) -> int:
         """The number of results, where the source's length and the stages settle it."""

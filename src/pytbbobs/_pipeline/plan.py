@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple
 
 from pytbbobs._arenas.private import Where, has_fixed_slots, slots_of
 from pytbbobs._arenas.state import ArenaState
+from pytbbobs._runtime import checks
 from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs._tasks.native import Native
 from pytbbobs.flow._errors import Failure
@@ -35,10 +36,7 @@ class Stage:
 
     @property
     def is_async(self) -> bool:
-        return any(
-            inspect.iscoroutinefunction(function) or inspect.isasyncgenfunction(function)
-            for function in (self.function, type(self.function).__call__)
-        )
+        return bool(checks.async_flags(self.function)) or inspect.iscoroutinefunction(self.function)
 
 
 @dataclasses.dataclass

@@ -1,4 +1,4 @@
-"""One run of a pipeline: its graph, the thread that reads its source, and its end."""
+"""One run of a pipeline: its graph, its start and its end."""
 
 import dataclasses
 import sys
@@ -15,7 +15,9 @@ from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.state import ArenaState
 from pytbbobs._pipeline.async_stage import NOT_READY
 from pytbbobs._pipeline.plan import Plan, Stage
+from pytbbobs._pipeline.reader import Reader
 from pytbbobs._pipeline.segment import Segment
+from pytbbobs._runtime import signals
 from pytbbobs.flow._body_nodes import start_source
 from pytbbobs.flow._graph import Graph
 
@@ -40,7 +42,19 @@ def _is_in_event_loop() -> bool:
     return bool(running_loop and running_loop())
 
 
+def timeouts_after(exception: object) -> Timeouts:
+    """For a `with` block that is ending."""
+    if exception is None:
+        return IN_FULL
+    return AFTER_FAILURE if signals.is_urgent(exception) else AFTER_INTERRUPT
+
+
 class Run:
+    """Nothing in the graph refers to this, so a finished run goes with its last reference."""
+
+    _started = _closed = _finished = False
+    graph_was_shown = False
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._private: list[ArenaState] = []  # the dedicated arenas that end with this run
@@ -50,13 +64,22 @@ class Run:
         self._graph.core.is_pipeline = self._graph.core.isolates_bodies = True
         self._arenas = {self._graph.arena}
         self._stages: list[_core.Node] = []
-        self._segments = self._build(default)
         self._loop: EventLoop | None = None
+        if isinstance(plan.source, AsyncIterable) or any(s.is_async for s in plan.stages):
+            from pytbbobs._pipeline import event_loop
+
+            self._loop = event_loop.EventLoop()
+        self._segments = self._build(default)
         self._reader: threading.Thread | None = None
         self._held: list[object] = []  # helper threads, until the graph is idle
         self._stopped = _core.Latch()
         self._lock = threading.RLock()  # keeps starting apart from closing
-        self._started = self._closed = False
+
+    def __del__(self) -> None:
+        if self._started and _core and not _core.stopped():
+            self.close()  # an interrupt may have skipped the call
+            if not self.graph_was_shown and self._graph.failures.seen:
+                self._graph.forget_failures()  # the graph itself waits for the collector
 
     def _choose_arena(self) -> tuple[ArenaState, int]:
         """Also gives the concurrency of a stage that names none."""
@@ -93,7 +116,7 @@ class Run:
     def _build(self, default: int) -> list[Segment]:
         plan, graph = self._plan, self.graph
         windows = iter(plan.windows(default))
-        shared = (plan.ordered, self._event_loop)
+        shared = (plan.ordered, self._loop)
         segments = [Segment(graph, next(windows), *shared, plan.variables)]
         for stage in plan.stages:
             upstream = segments[-1]
@@ -120,22 +143,14 @@ class Run:
 
     def _consumer(self) -> _core.Consumer:
         plan = self._plan
-        # A signal handler's exception, raised inside a stage, would pass for that item's failure.
-        hides_signals = threading.current_thread() is threading.main_thread() and any(
-            stage.on_error for stage in plan.stages
-        )
         runs_stages = (
             plan.lets_consumer_run_stages()
             and self._graph.arena.settings.constraints == Constraints()
-            and not (self._loop or hides_signals or _is_in_event_loop())
+            and not (self._loop or _is_in_event_loop())
         )
         stages = self._stages if runs_stages else []
         with self._graph.lock:
             return _core.add_consumer(self._segments[0].input, self._segments[-1].output, stages)
-
-    def _event_loop(self) -> "EventLoop":
-        assert self._loop
-        return self._loop
 
     def _start(self, loop: "Loop | None") -> None:
         plan, first = self._plan, self._segments[0]
@@ -149,44 +164,24 @@ class Run:
             self._started = True
             self._reserve(1)
             self._held += map(_core.HelperRequest, self._arenas)
-            if is_async or any(stage.is_async for stage in plan.stages):
-                from pytbbobs._pipeline.event_loop import EventLoop
-
-                self._loop = EventLoop(loop)
+            if self._loop and (is_async or any(stage.is_async for stage in plan.stages)):
+                self._loop.open(loop)
             for segment in self._segments[1:]:
                 segment.input.start(None)
-            if is_async:
-                first.input.start(self._event_loop().read(source, NOT_READY, first.wake))
+            if self._loop and is_async:
+                first.input.start(self._loop.read(source, NOT_READY, first.wake))
             elif type(source) in (list, tuple, range):
                 start_source(first.input, source)
             else:
-                self._reader = threading.Thread(
-                    target=plan.variables.copy().run,
-                    args=(self._read_source,),
-                    name="pipeline source",
-                    daemon=True,
-                )
-                self._reader.start()
+                reader = Reader(self._graph.core, first, source, plan.variables)
+                self._reader = reader.thread
+                reader.start()
 
     def _reserve(self, count: int) -> None:
         """Keeps the graph from counting as idle between items."""
         with self._graph.lock:
             self._graph.async_reservations = count
             self._graph.update_reservations()
-
-    def _read_source(self) -> None:
-        first = self._segments[0]
-        try:
-            iterator = iter(self._plan.source)
-        except BaseException as exception:
-            first.input.fail_at_end(exception)
-            first.head.fail(None, exception)
-            return
-        try:
-            first.input.read_on_this_thread(iterator)
-        finally:
-            if isinstance(iterator, Generator):
-                iterator.close()
 
     def results(self) -> Generator[Any, None, None]:
         return _core.iterate_results(self._around_results())
@@ -203,12 +198,13 @@ class Run:
         except Exception:
             timeouts = AFTER_FAILURE
             raise
-        except BaseException:
-            timeouts = AFTER_INTERRUPT
+        except BaseException as exception:
+            timeouts = timeouts_after(exception)
             raise
         finally:
             self.close()
             self.wait(timeouts)
+            del self  # a traceback keeps this frame
 
     async def async_results(self) -> AsyncGenerator[Any, None]:
         from pytbbobs._runtime.loops import running_loop
@@ -236,6 +232,7 @@ class Run:
         finally:
             self.close()
             await self.wait_async(AFTER_FAILURE)
+            del self
 
     def _finish(self) -> None:
         """The output has ended: because all is done, or after a cancellation."""
@@ -244,16 +241,15 @@ class Run:
                 if not isinstance(exception, Exception):
                     raise exception
         else:
-            self.close(cancel=False)
+            self._finished = True
 
-    def close(self, cancel: bool = True) -> None:
-        if _core.stopped():
+    def close(self) -> None:
+        """Every step is safe to repeat, since an interrupt can end this anywhere."""
+        if _core.stopped() or self._stopped.is_set():
             return
         with self._lock:
-            if self._closed:
-                return
             self._closed = True
-        if cancel:
+        if not self._finished:
             self.graph.cancel()
         for segment in self._segments:
             segment.input.stop()
@@ -265,11 +261,11 @@ class Run:
         self._graph.when_idle.add(self._release)
 
     def _release(self) -> None:
-        try:
+        with self._lock:
             self._held.clear()
             for segment in self._segments:
                 segment.discard()
-        finally:
+            self._graph.core.forget_bodies()
             for arena in self._private:
                 arena.end_threads()
             self._stopped.set()
@@ -282,14 +278,14 @@ class Run:
             for arena in self._private:
                 _core.join_threads(arena, 1.0)
         for thread in (self._reader, self._loop.thread if self._loop else None):
-            if thread and thread.ident and thread is not threading.current_thread():
+            if thread and thread.is_alive() and thread is not threading.current_thread():
                 blocked = thread is not self._reader or self._segments[0].input.is_reading()
                 thread.join(for_source if blocked else 1.0)
 
     async def wait_async(self, timeouts: Timeouts) -> None:
         from pytbbobs._runtime.loops import running_loop
 
-        if self._loop and not self._loop.thread:
+        if self._loop and not self._loop.thread and hasattr(self._loop, "loop"):
             await self._loop.loop.join_tasks(timeouts[0])
         reading = self._reader is not None and self._reader.is_alive()
         if not _core.stopped() and (reading or not self._stopped.wait(0)):

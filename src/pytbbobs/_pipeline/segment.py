@@ -24,7 +24,7 @@ class Segment:
         graph: Graph,
         window: Window,
         ordered: bool,
-        loop: Callable[[], "EventLoop"],
+        loop: "EventLoop | None",
         variables: contextvars.Context,
         *,
         upstream: "Segment | None" = None,
@@ -39,6 +39,7 @@ class Segment:
             name = f"{upstream._tail.public.name} (reading)"
         self.head = head = StageNode(graph, name, stage, self._stop_input)
         self._tail: StageNode = head
+        self._nodes = [head]
         head.state.concurrency = 1
         # A later input ranks with the later stages, so that items leave before more come in.
         priority = len(self._graph.nodes) if stage else SOURCE_PRIORITY
@@ -77,6 +78,7 @@ class Segment:
             )
             core.keep(function)
         elif stage.is_async:
+            assert self._loop
             awaited = AsyncStage(stage, node, concurrency, self._loop, self._wake_successor)
             self._async_stages.append(awaited)
             state.build(core.add_call, settings, awaited.hand_over, _core.Style.asynchronous)
@@ -88,6 +90,7 @@ class Segment:
         self.output.add_stage(state.cores[0])
         make_edge(self._tail.public, node.public)
         self._tail = node
+        self._nodes.append(node)
         return state.cores[0]
 
     def finish(self, successor: "Segment | None") -> None:
@@ -101,8 +104,10 @@ class Segment:
         make_edge(self._tail.public, InputPort(reader, self.output.input(0)))
 
     def discard(self) -> None:
-        """Lets go of the items that an unfinished run left."""
+        """Lets go of the items that an unfinished run left, and of the user's functions."""
         self.output.discard()
+        for node in self._nodes:
+            node.forget_handler()
         for stage in self._async_stages:
             stage.discard()
 

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from typing import Any
 
 from pytbbobs._pipeline.plan import Stage
+from pytbbobs._runtime.failures import is_ordinary
 from pytbbobs.flow._errors import Failure
 from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._node import Node, init_node
@@ -26,9 +27,12 @@ class StageNode:
         self._stop_input = stop_input
         self._on_error = stage.on_error if stage else None
 
+    def forget_handler(self) -> None:
+        self._on_error = None
+
     def fail(self, message: object, exception: BaseException) -> BaseException | None:
         """Returns the exception that ends the pipeline, or None if on_error has dealt with it."""
-        if self._on_error is not None and isinstance(exception, Exception):
+        if self._on_error is not None and is_ordinary(exception):
             try:
                 self._on_error(Failure(message, exception, self.public))
                 return None
@@ -42,7 +46,7 @@ class StageNode:
             cause, exception = exception, RuntimeError(f"a stage raised {exception!r}")
             exception.__cause__ = cause
         self.state.add_note(exception, "stage")
-        if not isinstance(exception, Exception):
+        if not is_ordinary(exception):
             self.state.graph.fail(exception)
             return None
         self.state.graph.failures.seen = True  # it is the consumer's, like the results around it

@@ -1,5 +1,6 @@
 """Argument checks, and warnings that point at the user's line."""
 
+import functools
 import math
 import numbers
 import operator
@@ -7,10 +8,11 @@ import os
 import sys
 import warnings
 from collections.abc import Collection
-from types import FrameType
+from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
-_CO_COROUTINE = 0x80  # importing inspect for this would add a fifth to our own import
+# Importing inspect for these would add a fifth to our own import.
+CO_COROUTINE, CO_ASYNC_GENERATOR = 0x80, 0x200
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -38,11 +40,30 @@ def any_function(name: str, value: object) -> None:
         raise TypeError(f"{name} must be callable, not {value!r}")
 
 
+def async_flags(value: Any) -> int:
+    """Those of the code that calling `value` runs, through partials, methods and `__call__`."""
+    for _ in range(100):
+        kind = type(value)
+        if kind is FunctionType:
+            flags: int = value.__code__.co_flags
+            return flags & (CO_COROUTINE | CO_ASYNC_GENERATOR)
+        if kind is BuiltinFunctionType:
+            break
+        if isinstance(value, functools.partial):
+            value = value.func
+        elif isinstance(value, MethodType | staticmethod):
+            value = value.__func__
+        elif isinstance(found := getattr(getattr(value, "__code__", 0), "co_flags", None), int):
+            return found & (CO_COROUTINE | CO_ASYNC_GENERATOR)  # compiled, or a mock
+        elif type(value := getattr(kind, "__call__", None)) is not FunctionType:  # noqa: B004
+            break
+    return 0
+
+
 def function(name: str, value: object) -> None:
     if not callable(value):
         any_function(name, value)
-    code = getattr(value, "__code__", None)
-    if code is not None and getattr(code, "co_flags", 0) & _CO_COROUTINE:
+    if type(value) is not BuiltinFunctionType and async_flags(value) & CO_COROUTINE:
         raise TypeError(
             f"{name} cannot be an `async def` function, since nothing would await it; only a "
             "Pipeline's stages can"

@@ -1,9 +1,10 @@
 """The exceptions of one run of a graph or task group."""
 
 import weakref
+from typing import TypeGuard
 
 from pytbbobs import _core
-from pytbbobs._runtime import process
+from pytbbobs._runtime import process, signals
 
 _unseen: "weakref.WeakValueDictionary[int, Failures]" = weakref.WeakValueDictionary()
 
@@ -15,13 +16,20 @@ def add_note(exception: BaseException, note: str) -> None:
         notes.append(note)
 
 
+def is_ordinary(exception: BaseException) -> TypeGuard[Exception]:
+    """Whether it is one message's failure, and not a reason for everything to stop."""
+    return isinstance(exception, Exception) and not signals.came_from_handler(exception)
+
+
 class Failures:
     """Goes to sys.unraisablehook if nobody has looked by the time it is dropped."""
 
+    seen = True  # for __del__, should an interrupt end __init__
+
     def __init__(self, where: str) -> None:
         self.exceptions: list[BaseException] = []
-        self.seen = False
         self._where = where
+        self.seen = False
 
     def add(self, exception: BaseException) -> None:
         # Each raise lengthens the traceback, so every waiter starts from this one.
@@ -38,16 +46,20 @@ class Failures:
 
     def raise_first(self) -> None:
         if (exception := self.first()) is not None:
-            raise exception.with_traceback(self.__dict__["_first"][1])
+            try:
+                raise exception.with_traceback(self.__dict__["_first"][1])
+            finally:
+                del self, exception  # the traceback keeps this frame
 
     def report_if_unseen(self) -> None:
-        if self.exceptions and not self.seen:
+        if not self.seen and self.exceptions:
             self.seen = True
             for exception in self.exceptions:
                 if isinstance(exception, Exception):
                     _core.report(exception, self._where)
 
-    __del__ = report_if_unseen
+    def __del__(self) -> None:
+        self.report_if_unseen()
 
 
 def _report_all() -> None:

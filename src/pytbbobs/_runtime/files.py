@@ -20,15 +20,16 @@ def atomic_file(path: StrPath) -> Iterator[BinaryIO]:
     if target.exists() and not (target.is_file() and os.access(target, os.W_OK)):
         raise PermissionError(errno.EACCES, "Not a writable regular file", os.fspath(path))
     partial = target.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        file = partial.open("x+b")
-    except OSError as error:
-        raise OSError(error.errno, error.strerror, os.fspath(path)) from None
     process = os.getpid()
     try:
+        try:
+            file = partial.open("x+b")
+        except OSError as error:
+            raise OSError(error.errno, error.strerror, os.fspath(path)) from None
         with file:
             yield file
         partial.replace(target)
-    finally:
-        if os.getpid() == process:  # a forked child leaves its parent's file alone
-            partial.unlink(missing_ok=True)
+    except BaseException:
+        if os.getpid() == process and os.path.lexists(partial):  # a forked child leaves it alone
+            partial.unlink()
+        raise

@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 from pytbbobs import _core
+from pytbbobs._runtime.signals import came_from_handler
 
 before_exit: list[Callable[[], None]] = []
 """Run last to first, while the scheduler still works."""
@@ -36,5 +37,11 @@ def _shut_down() -> None:
 
 
 _threads = threading._active  # type: ignore[attr-defined]
-_core.start(threading.main_thread().ident or 0, _threads, _follow_tracing_hooks, lambda: None)
+_core.start(
+    threading.main_thread().ident or 0,
+    _threads,
+    _follow_tracing_hooks,
+    lambda: None,
+    came_from_handler,
+)
 atexit.register(_shut_down)

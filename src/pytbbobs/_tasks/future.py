@@ -18,11 +18,7 @@ class _Condition(_thread.RLock):  # type: ignore[misc]
 
     def wait(self, timeout: float | None = None) -> None:
         latch = self.latch = self.latch or _core.Latch()
-        self.release()
-        try:
-            latch.wait(None if timeout is None else max(timeout, 0))
-        finally:
-            self.acquire()
+        latch.wait_without(self, None if timeout is None else max(timeout, 0))
 
     def notify_all(self) -> None:
         if self.latch:

@@ -9,7 +9,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.arena import TaskArena, activate, check_arena
 from pytbbobs._arenas.state import ArenaState, current_arena
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
-from pytbbobs._runtime import checks, green_threads
+from pytbbobs._runtime import checks, green_threads, signals
 from pytbbobs._runtime.failures import Failures, add_note
 from pytbbobs._runtime.publishing import public
 from pytbbobs._tasks.native import Native
@@ -46,13 +46,15 @@ class _GroupState:
         self._round = _Round()
 
     def join_round(self) -> None:
-        self._round.owed_to.add(_this_thread.key)
+        if not self.core.is_running_here():
+            self._round.owed_to.add(_this_thread.key)
 
     def start(
         self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], enqueued: bool
     ) -> None:
         checks.function("fn", fn)
-        self._round.owed_to.add(_this_thread.key)
+        if _this_thread.key not in self._round.owed_to:
+            self.join_round()
         arena = current_arena() if self._arena is None else activate(self._arena)
         _core.run_task(self.core, arena, fn, args, kwargs, self.fail, enqueued, True)
 
@@ -74,6 +76,7 @@ class _GroupState:
         except BaseException:
             if not _core.stopped() and self.core.idle():
                 self._end(awaited)
+            del awaited, previous  # the traceback keeps this frame
             raise
         if cancelled is None:
             raise TimeoutError(f"the task group was still running after {timeout} seconds")
@@ -82,16 +85,19 @@ class _GroupState:
         awaited.owed_to.discard(key)
         if not awaited.cancelled:
             return TaskGroupStatus.complete
-        if awaited.failures:
-            awaited.failures.raise_first()
+        try:
+            if awaited.failures:
+                awaited.failures.raise_first()
+        finally:
+            del awaited, previous
         return TaskGroupStatus.canceled
 
     def _end(self, awaited: _Round) -> None:
         with self._lock:
-            if awaited is self._round and self.core.cancelled():
+            if awaited is self._round and (awaited.cancelled or self.core.cancelled()):
                 awaited.cancelled = True
-                self._previous, self._round = awaited, _Round()
                 self.core.uncancel()
+                self._previous, self._round = awaited, _Round()
                 if awaited.failures and len(awaited.failures.exceptions) > 1:
                     first, second, *rest = awaited.failures.exceptions
                     note = f"{1 + len(rest)} more of the group's tasks failed, as {second!r}"
@@ -101,12 +107,12 @@ class _GroupState:
                 if not previous.owed_to:
                     self._previous = None
 
-    def abandon(self) -> None:
+    def abandon(self, briefly: bool) -> None:
         """Cancels and waits, for a caller that has an exception of its own to raise."""
         awaited = self._round
-        self.core.cancel()
-        self.core.wait(None, None, False)
-        self._end(awaited)
+        self.core.abandon(None, briefly)
+        if self.core.idle():
+            self._end(awaited)
         if awaited.failures:
             awaited.failures.report_if_unseen()
 
@@ -157,7 +163,7 @@ class TaskGroup(BaseTaskGroup):
         if exception is None:
             self.wait()
         elif not _core.stopped():
-            self._pytbbobs.abandon()
+            self._pytbbobs.abandon(signals.is_urgent(exception))
 
     def __repr__(self) -> str:
         return f"<pytbbobs.TaskGroup {'idle' if self._pytbbobs.core.idle() else 'running'}>"

@@ -5,7 +5,7 @@ import contextvars
 import itertools
 import logging
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from concurrent.futures import CancelledError, Future
 from concurrent.futures.thread import BrokenThreadPool
 from typing import Any, TypeVar
@@ -23,7 +23,16 @@ _Task = tuple[
 ]
 
 _BROKEN = "A thread initializer failed, the thread pool is not usable anymore"
+# A wait runs an older task on the spot up to this depth, and past it starts from the oldest.
+_DEEPEST_DEPENDENCY = 16
+_TAKEN: Any = (None,) * 5
 _NO_VARIABLES = contextvars.Context()  # each task has its own
+
+
+class _ThisThread(threading.local):
+    variables: task_context.Variables | None = None
+    ticket = -1  # of the innermost task that it is running
+    depth = 0  # of tasks that are running inside others' waits
 
 
 class Pool:
@@ -46,7 +55,7 @@ class Pool:
         self.is_shut_down = self.is_exiting = False
         self.broken: str | None = None
         self._creators_variables = contextvars.copy_context()
-        self._this_thread = threading.local()
+        self._this_thread = _ThisThread()
         self._unstarted: dict[int, _Task] = {}
         self._tickets = itertools.count()
         self._lock = threading.RLock()  # keeps submitting apart from shutting down
@@ -95,8 +104,8 @@ class Pool:
             self._unstarted[ticket] = task
             try:
                 (self._put if self.threads else self._put_with_thread)(ticket)
-            except RuntimeError:
-                del self._unstarted[ticket]
+            except BaseException:
+                self._unstarted.pop(ticket, None)
                 raise
         return future
 
@@ -108,10 +117,25 @@ class Pool:
             return self._prepare_to_sleep()
         if timeout is None and not self._starts_elsewhere(ticket):
             if is_own_thread:
-                self._run(ticket)
+                self._run_in_wait(ticket)
             else:  # a task has had another arena's thread make this call
-                _core.execute(self.arena.handle, self._run, (ticket,), {})
+                _core.execute(self.arena.handle, self._run_in_wait, (ticket,), {})
         return None
+
+    def _run_in_wait(self, ticket: int) -> None:
+        """A task's own children nest as the program does. A chain of older ones has no bound."""
+        _core.require_spare_frames()  # to end the future with
+        thread = self._this_thread
+        waiting, depth = thread.ticket, thread.depth
+        from_oldest = depth >= _DEEPEST_DEPENDENCY and ticket < waiting
+        try:
+            thread.depth = depth + 1
+            for older in list(self._unstarted) if from_oldest else ():
+                if older < ticket and ticket in self._unstarted:
+                    self._run(older)
+            self._run(ticket)
+        finally:
+            thread.ticket, thread.depth = waiting, depth
 
     def _starts_elsewhere(self, ticket: int) -> bool:
         """Waits for a free thread to start the task, which keeps it from the caller's state."""
@@ -133,32 +157,33 @@ class Pool:
         return None
 
     def _run(self, ticket: int) -> None:
-        try:
-            initializers = self._this_thread.variables
-        except AttributeError:
+        thread = self._this_thread
+        if (initializers := thread.variables) is None:
             initializers = self._start_thread()
-        task = self._unstarted.pop(ticket, None)
-        if task is None:
-            return
-        future, variables, fn, args, kwargs = task
-        future._before_wait = None
+        thread.ticket = ticket
+        future = None
         try:
+            future, variables, fn, args, kwargs = self._unstarted.pop(ticket, _TAKEN)
+            if future is None:
+                return
+            future._before_wait = None
             if not future.set_running_or_notify_cancel():
                 return
             if initializers:
                 task_context.fill_in(variables, initializers)
-            result = variables.run(fn, *args, **kwargs)
+            future.set_result(variables.run(fn, *args, **kwargs))
         except BaseException as exception:
+            if future is None or future.done():
+                raise
             _core.keep_if_interrupt(exception)
             future.set_exception(exception)
-            del future, task, args, kwargs  # the traceback keeps this frame
-        else:
-            future.set_result(result)
+            del future, args, kwargs  # the traceback keeps this frame
 
     def _fail(self, message: Any, exception: BaseException) -> None:
-        """Only an interrupt between the lines of _run, or in a done callback, comes here."""
-        if task := self._unstarted.pop(message, None):
-            task[0].cancel()
+        """Only an interrupt outside the task, or in a done callback, comes here."""
+        if future := self._take(message):
+            future.cancel()
+            future.set_running_or_notify_cancel()
         _core.report(exception, "an executor's task")
 
     def _start_thread(self) -> task_context.Variables:
@@ -179,23 +204,22 @@ class Pool:
         logging.getLogger("concurrent.futures").critical("Exception in initializer:", exc_info=True)
         with self._lock:
             self.broken = _BROKEN
-        for future in self._take_unstarted(0):
-            if future.set_running_or_notify_cancel():
+        for ticket in list(self._unstarted):
+            if (future := self._take(ticket)) and future.set_running_or_notify_cancel():
                 broken = BrokenThreadPool(_BROKEN)
                 broken.__cause__ = cause
                 future.set_exception(broken)
 
-    def _take_unstarted(self, spared: int) -> Iterator[TaskFuture[Any]]:
-        for ticket in list(self._unstarted)[spared:]:
-            if task := self._unstarted.pop(ticket, None):
-                task[0]._before_wait = None
-                yield task[0]
+    def _take(self, ticket: int) -> TaskFuture[Any] | None:
+        if task := self._unstarted.pop(ticket, None):
+            task[0]._before_wait = None
+        return task[0] if task else None
 
     def shut_down(self, wait: bool, cancel_futures: bool) -> None:
         if _core.stopped():
             return
         with self._lock:
-            first_time, self.is_shut_down = not self.is_shut_down, True
+            self.is_shut_down = True
         if cancel_futures:
             # ThreadPoolExecutor's submit waits for a new thread, which has then taken its task.
             free = (
@@ -203,10 +227,11 @@ class Pool:
                 if self._owns_arena
                 else 0
             )
-            for future in self._take_unstarted(free):
-                future.cancel()
-                future.set_running_or_notify_cancel()
-        if first_time:
+            # Cancelled before it is taken, so that an interrupt leaves no future in between.
+            for ticket, (future, *_) in list(self._unstarted.copy().items())[free:]:
+                if future.cancel() and self._take(ticket):
+                    future.set_running_or_notify_cancel()
+        if not self._drained.is_set():
             self._when_idle.add(self._finish)
         if wait:
             self.wait(None)

@@ -2,6 +2,7 @@
 
 import struct
 import threading
+import weakref
 
 from pytbbobs import _core
 from pytbbobs._runtime import registry
@@ -10,23 +11,42 @@ from pytbbobs._tracing.timeline import ArenaSpan, Call, GilWait, Mark, Timeline
 _EVENT = struct.Struct("qqiIIiii")
 _CALL, _GIL_WAIT, _ENTRY, _EXIT, _DEPTH, _DROP = range(6)
 
-_in_use = threading.Lock()  # held from start to stop
+_lock = threading.RLock()  # guards _owner
+_owner: "weakref.ref[object] | None" = None
 
 
-def start(max_events: int) -> None:
+def start(owner: object, max_events: int) -> None:
+    """The recording ends with its owner at the latest, since an interrupt can skip any call."""
+    global _owner
     _core.require_running()
-    if not _in_use.acquire(blocking=False):
-        raise RuntimeError("a trace is already being recorded, and there can be only one at a time")
-    registry.start_remembering()
-    _core.start_recording(max_events)
+    with _lock:
+        if _owner and _owner():
+            raise RuntimeError(
+                "a trace is already being recorded, and there can be only one at a time"
+            )
+        _owner = weakref.ref(owner, lambda _: discard(None))
+        registry.start_remembering()
+        _core.start_recording(max_events)
+
+
+def is_owned_by(owner: object) -> bool:
+    current = _owner
+    return current is not None and current() is owner
+
+
+def discard(owner: object) -> None:
+    global _owner
+    with _lock:
+        if is_owned_by(owner) and not _core.stopped_by_fork():
+            _core.stop_recording()
+            registry.stop_remembering()
+            _owner = None
 
 
 def stop() -> Timeline:
-    try:
-        chunks, missing, origin, end, seconds_per_tick = _core.stop_recording()
-        described = registry.stop_remembering()
-    finally:
-        _in_use.release()
+    """Its owner then calls discard()."""
+    chunks, missing, origin, end, seconds_per_tick = _core.stop_recording()
+    described = registry.stop_remembering()
     scale = seconds_per_tick * 1e9
     timeline = Timeline(
         duration=round((end - origin) * scale),

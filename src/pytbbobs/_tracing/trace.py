@@ -20,18 +20,28 @@ class _TraceState:
     def start(self) -> None:
         if self.recorded:
             raise RuntimeError("this trace has already been recorded: make a new one")
-        with contextlib.ExitStack() as stack:
-            self._file = None if self.path is None else stack.enter_context(atomic_file(self.path))
-            recording.start(self._max_events)
-            self._process, self._open_file = os.getpid(), stack.pop_all()
+        if recording.is_owned_by(self):
+            raise RuntimeError("this trace is already being recorded")
+        try:
+            with contextlib.ExitStack() as stack:
+                path = self.path
+                self._file = None if path is None else stack.enter_context(atomic_file(path))
+                recording.start(self, self._max_events)
+                self._process, self._open_file = os.getpid(), stack.pop_all()
+        except BaseException:
+            recording.discard(self)
+            raise
 
     def stop(self) -> None:
-        if os.getpid() != self._process:
-            return
-        with self._open_file:
-            self.recorded = recording.stop()
-            if self._file:
-                chrome_format.write(self.recorded, self._file)
+        try:
+            if recording.is_owned_by(self) and os.getpid() == self._process:
+                with self._open_file:
+                    self.recorded = self.recorded or recording.stop()
+                    recording.discard(self)
+                    if self._file:
+                        chrome_format.write(self.recorded, self._file)
+        finally:
+            recording.discard(self)
 
     @property
     def timeline(self) -> Timeline:

@@ -26,6 +26,7 @@ from pytbbobs.flow._errors import (
     GraphStateError,
     PlacementWarning,
     SequenceGapWarning,
+    StalledWarning,
 )
 from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._node import EMPTY, BodyPort, InputPort, Node, OutputPort, make_edge, remove_edge
@@ -70,6 +71,7 @@ __all__ = [
     "SequenceGapWarning",
     "SequencerNode",
     "SplitNode",
+    "StalledWarning",
     "Stats",
     "WriteOnceNode",
     "make_edge",

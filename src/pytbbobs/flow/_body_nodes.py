@@ -45,17 +45,27 @@ def start_source(core: _core.Source, iterable: Iterable[object]) -> None:
 
 
 class _Activation:
-    def __init__(self, source: _core.Source, iterable: Iterable[object]) -> None:
-        self._source, self._iterable = source, iterable
+    def __init__(self, node: NodeState, source: _core.Source, iterable: Iterable[object]) -> None:
+        self._node, self._source, self._iterable = node, source, iterable
         self._variables = copy_for_later_calls()
-        self.active = False
+        self.reset()
 
     def start(self) -> None:
+        self._node.graph.stall_checks.pop(self, None)
         self._variables.copy().run(start_source, self._source, self._iterable)
         self.active = True
 
     def reset(self) -> None:
         self.active = False
+        self._node.graph.stall_checks[self] = self._explain_stall
+
+    def _explain_stall(self) -> str | None:
+        if not any(port.targets for port in self._node.outputs):
+            return None
+        return (
+            f"input node {self._node.label!r} was never activated, so call its activate(), and "
+            "again after each reset"
+        )
 
 
 class InputNode(BufferingNode[Any, Out]):
@@ -70,7 +80,7 @@ class InputNode(BufferingNode[Any, Out]):
         state.reservable = True
         state.concurrency = serial
         source = state.build(state.graph.core.add_input, state.settings(serial, SOURCE_PRIORITY))
-        state.kind_state = _Activation(source, iterable)
+        state.kind_state = _Activation(state, source, iterable)
         set_ports(self, inputs=())
 
     def activate(self) -> None:

@@ -1,7 +1,7 @@
 """Nodes that hold messages."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from pytbbobs._runtime import checks
 from pytbbobs.flow._graph import Graph
@@ -90,12 +90,11 @@ class OverwriteNode(BufferingNode[T, T]):
 
     def clear(self) -> None:
         """Forgets the message."""
-        self._pytbbobs.cores[0].clear()
+        self._pytbbobs.cores[0].take_value(EMPTY)
 
     def drain(self) -> list[T]:
         """Returns the message, if there is one, and forgets it."""
-        message: Any = self.try_get()
-        self.clear()
+        message = self._pytbbobs.cores[0].take_value(EMPTY)
         return [] if message is EMPTY else [message]
 
 

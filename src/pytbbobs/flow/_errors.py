@@ -19,6 +19,10 @@ class SequenceGapWarning(RuntimeWarning):
     """A wait ended while a sequencer still held messages behind a missing number."""
 
 
+class StalledWarning(RuntimeWarning):
+    """A wait ended with input that the graph, as it is wired, will never take in."""
+
+
 class Failure(NamedTuple):
     """A message on which a node raised, as sent to its `errors` port or to `on_error`.
 

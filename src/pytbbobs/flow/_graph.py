@@ -1,5 +1,6 @@
 """The graph: where it runs, and waiting for it."""
 
+import math
 from typing import Self
 
 from pytbbobs import _core
@@ -7,7 +8,7 @@ from pytbbobs._arenas.arena import TaskArena, public_arena
 from pytbbobs._arenas.constraints import Constraints
 from pytbbobs._arenas.private import arena_for, checked_where
 from pytbbobs._arenas.state import current_arena, current_explicit_arena
-from pytbbobs._runtime import checks, green_threads
+from pytbbobs._runtime import checks, green_threads, signals
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs.flow import _drawing
 from pytbbobs.flow._errors import GraphStateError
@@ -70,18 +71,28 @@ class Graph(HasState):
         idle = loop.semaphore(0)
         if not state.core.idle():
             _core.HelperRequest(state.arena)  # raises if there is no slot or no thread
-        state.count_awaiters(+1)
 
         def wake() -> None:
-            state.count_awaiters(-1)
             loop.call(idle.release)
 
-        state.when_idle.add(wake)
+        def stop_awaiting() -> None:
+            state.count_awaiters(-1)
+            wake()
+
+        state.count_awaiters(+1)
+        state.when_idle.add(stop_awaiting)
         try:
-            await idle.acquire()
+            state.on_failure.add(wake)
+            if not state.failures.exceptions:
+                await idle.acquire()
+            if state.failures.exceptions and not state.core.idle():
+                # Unlike the callback, this does not wait for an input that is blocked.
+                await loop.in_thread(state.core.wait, math.inf, None, False)
         except loop.cancellation:
             self.cancel()
             raise
+        finally:
+            state.on_failure.discard(wake)
         state.finish_wait()
 
     def cancel(self) -> None:
@@ -155,8 +166,7 @@ class Graph(HasState):
         if exception is None:
             self.wait_for_all()
         elif not _core.stopped():
-            self.cancel()
-            state.core.wait(None, state.arena, False)
+            state.core.abandon(state.arena, signals.is_urgent(exception))
             if isinstance(exception, GraphStateError) and exception.__cause__ in self.errors:
                 exception.__cause__ = None
                 state.failures.raise_first()

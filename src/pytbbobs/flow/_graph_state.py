@@ -2,6 +2,7 @@
 
 import contextvars
 import threading
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from pytbbobs import _core
@@ -9,7 +10,7 @@ from pytbbobs._arenas.state import ArenaState
 from pytbbobs._runtime import checks, green_threads, registry
 from pytbbobs._runtime.failures import Failures
 from pytbbobs._tasks.idle import IdleCallbacks
-from pytbbobs.flow._errors import GraphStateError, PlacementWarning
+from pytbbobs.flow._errors import GraphStateError, PlacementWarning, StalledWarning
 from pytbbobs.flow._stats import NodeStats, Stats
 
 
@@ -35,6 +36,9 @@ class GraphState:
         self.edges: dict[object, list[str]] = {}  # as traces store them
         self.failures = self._new_failures()
         self.async_reservations = 0
+        # Each gives the cause and remedy if its node has stalled. It is asked until it has.
+        self.stall_checks: dict[object, Callable[[], str | None]] = {}
+        self.on_failure: set[Callable[[], None]] = set()
         self._name_counts: dict[str, int] = {}
         self._variables = contextvars.copy_context()
         self._warned_of_placement = False
@@ -52,6 +56,9 @@ class GraphState:
     def _new_failures(self) -> Failures:
         name = self.public.name
         return Failures(f"graph {name!r}" if name else "a graph that nobody waited for")
+
+    def forget_failures(self) -> None:
+        self.failures = self._new_failures()
 
     def add(self, node: GraphMember, name: str) -> str:
         """Returns a label that no other node has."""
@@ -76,13 +83,15 @@ class GraphState:
     def fail(self, exception: BaseException) -> None:
         self.failures.add(exception)
         self.core.cancel()
+        for callback in self.on_failure.copy():
+            callback()
 
     def try_reset(self, arena: ArenaState, clear_edges: bool, was_cancelled: bool) -> bool:
         with self.lock:
             if self.core.busy() or not self.core.try_reset(arena, clear_edges):
                 return False
             self.arena = arena
-            self.failures = self._new_failures()
+            self.forget_failures()
             if clear_edges:
                 self.edges.clear()
             for node in list(self.nodes.values()):
@@ -92,6 +101,7 @@ class GraphState:
                 self._reservations = 0
             self.async_reservations = 0
             self.update_reservations()
+            self.core.uncancel()  # last, so that no message meets a node that is half reset
             return True
 
     def reserve_wait(self) -> None:
@@ -101,6 +111,7 @@ class GraphState:
 
     def release_wait(self) -> None:
         with self.lock:
+            self.update_reservations()  # in case an interrupt cut the last call short
             if self._reservations:
                 self._reservations -= 1
                 self.update_reservations()
@@ -151,6 +162,14 @@ class GraphState:
         if not self.core.cancelled():
             for node, number in self.core.find_gaps():
                 self.nodes_by_id[node].warn_of_gap(number)
+            self._warn_of_stalls()
+
+    def _warn_of_stalls(self) -> None:
+        checked = [(key, check()) for key, check in self.stall_checks.copy().items()]
+        causes = [cause for key, cause in checked if cause and self.stall_checks.pop(key, None)]
+        if causes:
+            others = f"; and {len(causes) - 3:,} more nodes have stalled" * (len(causes) > 3)
+            checks.warn(StalledWarning(f"the graph stopped short: {'; '.join(causes[:3])}{others}"))
 
     def stats(self) -> Stats:
         return Stats(node.stats() for node in list(self.nodes.values()) if node.cores)

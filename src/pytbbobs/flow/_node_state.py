@@ -7,7 +7,7 @@ from typing import Any, TypeVar
 from pytbbobs import _core
 from pytbbobs._arenas.state import ArenaState
 from pytbbobs._runtime import checks
-from pytbbobs._runtime.failures import add_note
+from pytbbobs._runtime.failures import add_note, is_ordinary
 from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs.flow._errors import DroppedMessageWarning, Failure, SequenceGapWarning
 from pytbbobs.flow._graph_state import GraphState
@@ -89,7 +89,7 @@ class NodeState:
             return self.cores[0].add_output()
 
     def _fail(self, message: object, exception: BaseException) -> BaseException | None:
-        if isinstance(exception, Exception) and self.errors and self.errors.core.connected():
+        if self.errors and self.errors.core.connected() and is_ordinary(exception):
             status = self.errors.core.send(Failure(message, exception, self.public))
             if not status & _core.CANCELLED:
                 return None

@@ -19,6 +19,7 @@ from pytbbobs.flow._node import (
     output_of,
     set_ports,
 )
+from pytbbobs.flow._node_state import NodeState
 
 T = TypeVar("T")
 Key = Callable[[Any], Hashable]
@@ -31,6 +32,26 @@ class BroadcastNode(Node[T, T]):
         state = init_node(self, graph, "broadcast", name)
         state.build(state.graph.core.add_broadcast)
         set_ports(self, passes_on=True)
+
+
+class _LimiterCheck:
+    def __init__(self, node: NodeState) -> None:
+        self._node = node
+
+    def reset(self) -> None:
+        self._node.graph.stall_checks[self] = self._explain_stall
+
+    def _explain_stall(self) -> str | None:
+        node = self._node
+        if not node.cores[0].holds_input_for_good():
+            return None
+        senders = [port.node for port in node.inputs[0].sources]
+        if not any(sender.asks_successors or sender.stats().queued for sender in senders):
+            return None  # the caller has taken the messages out
+        return (
+            f"limiter {node.label!r} is holding input back and nothing frees its slots, so make "
+            "an edge from the last node to its decrementer"
+        )
 
 
 class LimiterNode(Node[T, T]):
@@ -49,6 +70,8 @@ class LimiterNode(Node[T, T]):
         core = state.build(state.graph.core.add_limiter, threshold)
         set_ports(self, passes_on=True)
         self.decrementer: InputPort[object] = InputPort(self, core.input(1), "decrementer")
+        state.kind_state = _LimiterCheck(state)
+        state.kind_state.reset()
 
 
 def _numbered_inputs(node: Node[Any, Any], count: int) -> tuple[InputPort[Any], ...]:

@@ -1,6 +1,7 @@
 #include "flow/dispatch/body_node.hpp"
 
 #include "flow/dispatch/body_runner.hpp"
+#include "python/recursion.hpp"
 
 namespace pytbbobs {
 
@@ -29,6 +30,7 @@ BodyNode::Outcome BodyNode::deliver(Item& item) {
 }
 
 [[gnu::noinline]] void BodyNode::fail(Item& item) {
+    ExtraFrames extra;
     Ref exception = take_exception();
     keep_if_interrupt(exception);
     Ref message = item.to_python();
@@ -148,9 +150,13 @@ void SourceNode::resume(BodyRunner* runner) {
 }
 
 void SourceNode::reset(std::vector<Item>& discarded) {
+    SourceNode::forget_body(discarded);
+    set_state(State::unstarted);
+}
+
+void SourceNode::forget_body(std::vector<Item>& discarded) {
     if (iterator_)
         discarded.emplace_back(std::move(iterator_));
-    set_state(State::unstarted);
 }
 
 int SourceNode::traverse(visitproc visit, void* arg) const {

@@ -191,6 +191,7 @@ class SourceNode : public BodyNode {
     void discard(std::vector<Item>&) final { set_state(State::ended); }
 
     void reset(std::vector<Item>& discarded) override;
+    void forget_body(std::vector<Item>& discarded) override;
     int traverse(visitproc visit, void* arg) const override;
 
   protected:

@@ -1,7 +1,6 @@
 #include "flow/dispatch/runner_task.hpp"
 
 #include <algorithm>
-#include <thread>
 
 namespace pytbbobs {
 namespace {
@@ -11,8 +10,6 @@ Ticks brief_history() { return 100 * microsecond; }
 // The longest that a body which blocks among brief ones holds up the others.
 constexpr double watch_seconds = 0.001;
 constexpr int most_watch_rounds = 50; // other libraries' tasks may be waiting too
-// A body that waits may pick up its graph's next task, whose body waits too, and so on.
-constexpr int deepest_nesting = 8;
 
 } // namespace
 
@@ -52,12 +49,8 @@ bool RunnerTask::must_requeue() {
         return false;
     bool foreign = below->kind == Frame::Kind::wait && below->isolation != no_isolation &&
                    below->isolation != graph_.isolation();
-    if (!foreign && thread_.tasks_open(graph_) <= deepest_nesting)
-        return false;
-    --thread_.tasks_run;
-    if (!foreign)
-        std::this_thread::sleep_for(std::chrono::microseconds(200)); // it may come straight back
-    return true;
+    thread_.tasks_run -= foreign;
+    return foreign;
 }
 
 bool RunnerTask::should_start(bool requeued) {
@@ -171,6 +164,14 @@ inline bool RunnerTask::go_straight_to(QueueingNode* next, Item& item) {
     if (!item)
         item = next->take();
     ++next->running;
+    // In a long chain, finding each node costs more than running it.
+    if (ItemReceiver* after_next = next->output.item_receiver()) {
+        __builtin_prefetch(after_next);
+        auto distance = reinterpret_cast<char*>(static_cast<ItemReceiver*>(next)) -
+                        reinterpret_cast<char*>(next);
+        for (; distance > 0; distance -= 64)
+            __builtin_prefetch(reinterpret_cast<char*>(after_next) - distance);
+    }
     return true;
 }
 
@@ -266,7 +267,7 @@ inline BodyNode* RunnerTask::run_and_choose(BodyNode& node, Item& item) {
 // Left to itself the compiler calls the small helpers on this path, which costs a trivial body a
 // fifth of its time. The rare branches are marked noinline.
 [[gnu::flatten]] void RunnerTask::run_bodies() {
-    Graph::Running running(graph_);
+    Graph::RunningBodies running(graph_);
     Item item;
     for (BodyNode* node = take_first(item); node && !stopped();) {
         if (ArenaObserver::is_out_of_date(thread_)) {

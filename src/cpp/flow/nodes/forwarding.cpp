@@ -57,14 +57,23 @@ class Limiter final : public Node, Input {
     // The mutex hides oneTBB's refusals of one put while another is in progress.
     bool offer(const Message& message) override {
         std::lock_guard lock(mutex_);
-        if (long long freed = freed_.exchange(0))
+        if (long long freed = freed_.exchange(0)) {
             native_->decrementer().try_put(freed);
+            was_fed_ = true;
+        }
         bool passed = native_->try_put(message);
         counters.calls.add_locked(passed);
+        passed_ += passed;
         return passed;
     }
     void offer_again() override { reoffer_refused(); }
     void reset(std::vector<Item>&) override { build(); }
+
+    bool holds_input_for_good() {
+        std::lock_guard lock(mutex_);
+        return passed_ >= threshold_ && !was_fed_ && freed_ == 0 && has_refused() &&
+               decrementer_.edge_count() == 0;
+    }
 
   private:
     // Takes no lock, because its messages come from downstream. The next offer applies them.
@@ -83,6 +92,8 @@ class Limiter final : public Node, Input {
         native_.emplace(graph.native, threshold_);
         tbb::flow::make_edge(*native_, successor_);
         freed_ = 0;
+        passed_ = 0;
+        was_fed_ = false;
     }
 
     const std::size_t threshold_;
@@ -91,7 +102,9 @@ class Limiter final : public Node, Input {
     tbb_private::Successor<Message, SendTo> successor_{graph.native, {&output_}};
     std::optional<tbb::flow::limiter_node<Message, long long>> native_;
     std::atomic<long long> freed_{0};
-    tbb::spin_mutex mutex_; // guards native_
+    tbb::spin_mutex mutex_; // guards native_ and the next two
+    std::size_t passed_ = 0;
+    bool was_fed_ = false;
 };
 
 class Overwrite final : public Node, Input {
@@ -123,13 +136,16 @@ class Overwrite final : public Node, Input {
     void reset(std::vector<Item>&) override { build(); }
 
     // oneTBB's clear() would keep the old message alive.
-    void clear() {
+    Message take() {
+        Message message;
         {
             std::lock_guard lock(mutex_);
+            native_->try_get(message);
             build();
             counters.queued.set(0);
         }
         reoffer_refused();
+        return message;
     }
 
   private:
@@ -161,9 +177,10 @@ Node& add_indexer(Graph& graph, std::size_t ports) { return graph.add<Indexer>(p
 Node& add_limiter(Graph& graph, std::size_t threshold) { return graph.add<Limiter>(threshold); }
 Node& add_overwrite(Graph& graph, bool write_once) { return graph.add<Overwrite>(write_once); }
 
-void clear_value(Node& overwrite) {
-    Graph::Call call(overwrite.graph);
-    dynamic_cast<Overwrite&>(overwrite).clear();
+Message take_value(Node& overwrite) { return dynamic_cast<Overwrite&>(overwrite).take(); }
+
+bool holds_input_for_good(Node& limiter) {
+    return dynamic_cast<Limiter&>(limiter).holds_input_for_good();
 }
 
 Output& add_output(Node& node) { return node.graph.add<ExtraOutput>(node).output; }

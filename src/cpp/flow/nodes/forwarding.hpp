@@ -11,7 +11,10 @@ Node& add_indexer(Graph& graph, std::size_t ports);
 // Its second input is the decrementer.
 Node& add_limiter(Graph& graph, std::size_t threshold);
 Node& add_overwrite(Graph& graph, bool write_once);
-void clear_value(Node& overwrite);
+// These two are called inside a Graph::Call. The first empties the node, and gives what it held.
+Message take_value(Node& overwrite);
+// Whether it is full, has refused a sender that is still waiting, and has never been decremented.
+bool holds_input_for_good(Node& limiter);
 
 // One more output, for a body to send to.
 Output& add_output(Node& node);

@@ -11,11 +11,28 @@ const Item& value_in(const Item& item) {
     return item.kind() == Item::Kind::shared ? item.data()->value : item;
 }
 
+bool is_aligned(const Py_buffer& view, std::size_t size) {
+    return view.len == 0 || reinterpret_cast<std::uintptr_t>(view.buf) % size == 0;
+}
+
 } // namespace
 
-template <class... Arguments> Item NativeFunction::call(Arguments... arguments) const {
+template <class... Arguments>
+NativeFunction::Result NativeFunction::call(Arguments... arguments) const {
+    Result result;
+    if (raise_error) {
+        constexpr int returned_none = -2;
+        std::int64_t bits = 0;
+        auto function = reinterpret_cast<int (*)(void*, void**, Arguments...)>(address);
+        int status = stop_unwinding([&] { return function(&bits, &result.error, arguments...); });
+        result.failed = status != 0 && status != returned_none;
+        if (returns != Returns::nothing)
+            result.value =
+                returns == Returns::real ? Item(std::bit_cast<double>(bits)) : Item(bits);
+        return result;
+    }
     // A ctypes callback re-enters Python, so it can be unwound at exit like any Python body.
-    return stop_unwinding([&] {
+    result.value = stop_unwinding([&] {
         if (returns == Returns::integer)
             return Item(reinterpret_cast<std::int64_t (*)(Arguments...)>(address)(arguments...));
         if (returns == Returns::real)
@@ -23,18 +40,34 @@ template <class... Arguments> Item NativeFunction::call(Arguments... arguments) 
         reinterpret_cast<void (*)(Arguments...)>(address)(arguments...);
         return Item();
     });
+    return result;
+}
+
+void NativeFunction::set_exception_for(const Result& result) const {
+    if (Ref error = PyErr_Occurred() ? Ref() : Ref::steal(PyLong_FromVoidPtr(result.error)))
+        pytbbobs::call(raise_error, error.get());
 }
 
 void NativeFunction::run_indexes(std::int64_t first, std::int64_t step, std::int64_t count) const {
     Work* work = ThreadContext::here().enclosing_work();
     Detached detached;
+    auto check = [&](const Result& result) {
+        if (!result.failed)
+            return;
+        detached.end();
+        set_exception_for(result);
+        throw PythonError{take_exception()};
+    };
     if (takes == Takes::bounds)
-        return call(first, first + count).clear();
+        return check(call(first, first + count));
     // No Python runs here to notice a signal, but the timer wakes the main thread's wait.
     Parker* parker = on_main_thread() ? Parker::innermost() : nullptr;
     bool was_woken = false;
     for (std::int64_t done = 0; done < count && !(work && work->cancelled()); ++done) {
-        call(first + done * step);
+        Result result = call(first + done * step);
+        if (result.failed && was_woken)
+            parker->wake();
+        check(result);
         if (!parker || !parker->woken())
             continue;
         was_woken = true;
@@ -53,6 +86,8 @@ bool NativeNode::fits(const Py_buffer& view) const {
         return false;
     if (function_.formats.empty())
         return true;
+    if (!is_aligned(view, function_.item_size))
+        return false;
     std::string_view format = view.format ? view.format : "B";
     char own_order = std::endian::native == std::endian::little ? '<' : '>';
     if (format.starts_with('@') || format.starts_with('=') || format.starts_with(own_order))
@@ -91,14 +126,18 @@ bool NativeNode::convert_buffer(Item& item) {
     if (stop_unwinding([&] { return PyObject_GetBuffer(item.object(), view.get(), flags); }) < 0)
         return false;
     if (!fits(*view)) {
-        std::string found = std::string(view->readonly ? "read-only" : "writable") +
-                            " buffer of format '" + (view->format ? view->format : "B") + "'";
+        bool misaligned = static_cast<std::size_t>(view->itemsize) == function_.item_size &&
+                          !is_aligned(*view, function_.item_size);
+        std::string found = std::string(misaligned ? "misaligned, " : "") +
+                            (view->readonly ? "read-only" : "writable") + " buffer of format '" +
+                            (view->format ? view->format : "B") + "'";
         stop_unwinding([&] { PyBuffer_Release(view.get()); });
         std::string wanted =
             function_.formats.empty() ? "bytes" : "format '" + function_.formats.substr(0, 1) + "'";
         bool writes = function_.returns == NativeFunction::Returns::nothing;
-        PyErr_Format(PyExc_TypeError, "this native body takes a %sbuffer of %s, not a %s",
-                     writes ? "writable " : "", wanted.c_str(), found.c_str());
+        PyErr_Format(PyExc_TypeError, "this native body takes a %sbuffer of %s, not a %s%s",
+                     writes ? "writable " : "", wanted.c_str(), found.c_str(),
+                     misaligned ? ": pass a copy of it" : "");
         return false;
     }
     Message message = graph.store.share(std::move(item));
@@ -120,16 +159,25 @@ BodyNode::Outcome NativeNode::run(Item& item, BodyRunner& runner) {
     }
     runner.detach();
     const Item& value = value_in(item);
-    Item result;
+    NativeFunction::Result outcome;
     if (function_.takes == NativeFunction::Takes::buffer) {
         const Py_buffer& view = *item.data()->view;
-        result = function_.call(view.buf, view.len / static_cast<Py_ssize_t>(function_.item_size));
+        outcome = function_.call(view.buf, view.len / static_cast<Py_ssize_t>(function_.item_size));
     } else if (function_.takes == NativeFunction::Takes::integer) {
-        result = function_.call(value.integer());
+        outcome = function_.call(value.integer());
     } else {
         bool whole = value.kind() == Item::Kind::integer;
-        result = function_.call(whole ? static_cast<double>(value.integer()) : value.real());
+        outcome = function_.call(whole ? static_cast<double>(value.integer()) : value.real());
     }
+    item.position = position;
+    if (outcome.failed) {
+        if (runner.attach()) {
+            function_.set_exception_for(outcome);
+            fail(item);
+        }
+        return Outcome::done;
+    }
+    Item& result = outcome.value;
     if (filters_ &&
         (result.kind() == Item::Kind::real ? result.real() == 0 : result.integer() == 0))
         item = Item::skipped();

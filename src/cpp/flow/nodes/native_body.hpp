@@ -17,8 +17,18 @@ struct NativeFunction {
     std::string formats;
     std::size_t item_size;
 
-    // Empty if the function returns nothing.
-    template <class... Arguments> Item call(Arguments... arguments) const;
+    // Set for a function in numba's own calling convention, which can fail. It takes the address of
+    // numba's record of the exception, and raises that.
+    PyObject* raise_error;
+
+    struct Result {
+        Item value; // empty if the function returns nothing
+        bool failed = false;
+        void* error = nullptr;
+    };
+    template <class... Arguments> Result call(Arguments... arguments) const;
+    // Attached.
+    void set_exception_for(const Result& result) const;
     // For parallel_for: `count` indexes from `first`, `step` apart. Releases the GIL.
     void run_indexes(std::int64_t first, std::int64_t step, std::int64_t count) const;
 };

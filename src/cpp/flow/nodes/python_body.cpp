@@ -6,11 +6,11 @@ namespace pytbbobs {
 
 inline Ref CallNode::call_body(const Item& item) const {
     if (style_ == Style::no_argument)
-        return call(body_);
+        return call(body_.get());
     if (style_ != Style::asynchronous)
-        return call(body_, item.object());
+        return call(body_.get(), item.object());
     Ref position = Ref::steal(PyLong_FromUnsignedLongLong(item.position));
-    return position ? call(body_, item.object(), position.get()) : Ref();
+    return position ? call(body_.get(), item.object(), position.get()) : Ref();
 }
 
 [[gnu::noinline]] static void refuse_coroutine(Ref coroutine) {

@@ -16,13 +16,20 @@ class CallNode : public QueueingNode {
     };
 
     CallNode(Graph& graph, const BodySettings& settings, Ref body, Style style)
-        : QueueingNode(graph, settings, true), body_(graph.keep(std::move(body))), style_(style) {}
+        : QueueingNode(graph, settings, true), body_(std::move(body)), style_(style) {}
     Outcome run(Item& item, BodyRunner& runner) final;
+    void forget_body(std::vector<Item>& discarded) final {
+        discarded.emplace_back(std::exchange(body_, Ref::borrow(Py_None)));
+    }
+    int traverse(visitproc visit, void* arg) const final {
+        Py_VISIT(body_.get());
+        return 0;
+    }
 
   private:
     Ref call_body(const Item& item) const;
 
-    PyObject* const body_;
+    Ref body_;
     const Style style_;
 };
 
@@ -44,7 +51,9 @@ class ContinueNode final : public CallNode {
 // Holds one message while no successor will have it.
 class InputNode final : public SourceNode {
   public:
-    using SourceNode::SourceNode;
+    InputNode(Graph& graph, const BodySettings& settings) : SourceNode(graph, settings) {
+        graph.add_reader(*this);
+    }
 
     Outcome run(Item& item, BodyRunner& runner) override { return read(item, runner); }
     Outcome deliver(Item& item) override;

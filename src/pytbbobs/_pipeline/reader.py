@@ -1,0 +1,70 @@
+"""The thread that reads a pipeline's iterator."""
+
+import contextvars
+import functools
+import threading
+from _queue import SimpleQueue  # gevent patches the one in `queue`
+from collections.abc import Generator, Iterable, Iterator
+from typing import Any
+
+from pytbbobs import _core
+from pytbbobs._pipeline.segment import Segment
+
+
+class Reader:
+    """While the window stays full, the thread holds nothing but an empty queue.
+
+    So a half-read pipeline that has been dropped can be collected. Making room, or closing, puts
+    this object back in the queue.
+    """
+
+    def __init__(
+        self,
+        graph: _core.Graph,
+        segment: Segment,
+        source: Iterable[Any],
+        variables: contextvars.Context,
+    ) -> None:
+        self._segment, self._variables = segment, variables.copy()
+        self._source: Iterable[Any] | None = source
+        self._iterator: Iterator[Any] | None = None
+        turns: SimpleQueue[Reader] = SimpleQueue()
+        self._resume = functools.partial(turns.put, self)
+        graph.keep(self._resume)
+        self.thread = threading.Thread(
+            target=_serve, args=(turns,), name="pipeline source", daemon=True
+        )
+
+    def start(self) -> None:
+        self._resume()
+        self.thread.start()
+
+    def take_turn(self) -> bool:
+        """False once there is nothing more to read."""
+        return self._variables.run(self._read)
+
+    def _read(self) -> bool:
+        first = self._segment
+        if self._source is not None:
+            source, self._source = self._source, None
+            try:
+                self._iterator = iter(source)
+            except BaseException as exception:
+                first.input.fail_at_end(exception)
+                first.head.fail(None, exception)
+                return False
+        assert self._iterator is not None
+        ended = True
+        try:
+            ended = first.input.read_on_this_thread(self._iterator, self._resume)
+        finally:
+            if ended:
+                iterator, self._iterator = self._iterator, None
+                if isinstance(iterator, Generator):
+                    iterator.close()
+        return not ended
+
+
+def _serve(turns: "SimpleQueue[Reader]") -> None:
+    while turns.get().take_turn():
+        pass
