@@ -111,6 +111,33 @@ def test_a_blocked_input_hides_no_failure(wait):
     assert [type(error) for error in errors] == [ZeroDivisionError]
 
 
+def test_a_cancelled_await_does_not_wait_for_a_blocked_input():
+    async def main():
+        asyncio.get_running_loop().call_soon(g.cancel)
+        await g.wait_async()
+
+    gate, g = Gate(), flow.Graph(tbb.TaskArena(1, 0, dedicated=True))
+    flow.InputNode(g, iter(gate, None)).activate()
+    expect(gate.entered)
+    asyncio.run(main())
+    assert not g.errors
+    gate.open()
+
+
+def test_a_reset_ends_no_wait_for_a_reservation(g):
+    async def main():
+        waiting = asyncio.create_task(g.wait_async())
+        for _ in range(20):
+            await asyncio.sleep(0)
+            g.reset()
+        assert not waiting.done()
+        g.release_wait()
+        await waiting
+
+    g.reserve_wait()
+    asyncio.run(main())
+
+
 def test_a_failure_still_waits_for_running_bodies_beside_a_blocked_input():
     gate, ended, g = Gate(), [], flow.Graph(tbb.TaskArena(3, 0, dedicated=True))
     flow.InputNode(g, iter(gate, "never")).activate()

@@ -23,6 +23,9 @@ class Chunk:
     async def load_async(self, item):
         return item
 
+    async def fail_async(self):
+        raise KeyError
+
     def rows(self):
         yield from itertools.count()
 
@@ -75,6 +78,8 @@ USES = {
     "break": lambda chunk: first_of(tbb.Pipeline([chunk] * 1000).map(id)),
     "break, generator": lambda chunk: first_of(tbb.Pipeline(chunk.rows()).map(abs)),
     "failed stage": lambda chunk: tbb.Pipeline([chunk] * 9).map(Chunk.fail).run(),
+    "failed async stage": lambda chunk: list(tbb.Pipeline([chunk]).map(Chunk.fail_async)),
+    "async on_error": lambda chunk: list(tbb.Pipeline([chunk]).map(Chunk.fail_async, on_error=id)),
     "failed source": lambda chunk: list(tbb.Pipeline(map(Chunk.fail, [chunk])).map(id)),
     "failed group": failing_group,
     "failed nested tasks": failing_nested_tasks,

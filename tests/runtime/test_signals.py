@@ -1,8 +1,10 @@
+import asyncio
 import contextlib
 import ctypes
 import itertools
 import linecache
 import os
+import re
 import signal
 import sys
 import threading
@@ -15,6 +17,7 @@ from pytbbobs import flow
 
 # Freeing a Thread runs a weakref callback, where Python would swallow the KeyboardInterrupt.
 senders = []
+BLOCKING = re.compile(r"(core|latch)\.wait|in results:")
 
 
 def when_main_is_in(function, number=signal.SIGINT):
@@ -23,7 +26,7 @@ def when_main_is_in(function, number=signal.SIGINT):
     def is_there():
         frame = sys._current_frames()[threading.main_thread().ident]
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        blocks = function in ("spin", "<lambda>") or "wait" in line or "in results:" in line
+        blocks = function in ("spin", "<lambda>") or BLOCKING.search(line)
         return frame.f_code.co_name == function and blocks
 
     def watch():
@@ -212,6 +215,7 @@ def test_another_handlers_exception_leaves_a_stuck_body_behind(kind, raised, in_
 @own_process
 def test_a_handlers_exception_inside_a_body_is_not_that_messages_failure():
     def time_out(number, frame):
+        del number, frame
         raise TimeoutError
 
     signal.signal(signal.SIGALRM, time_out)
@@ -248,3 +252,37 @@ def test_ctrl_c_while_queuing_for_a_full_arena(dedicated, call):
     group.wait()
     g.reset()
     assert arena.execute(list, ran) == []
+
+
+@own_process
+def test_a_handlers_exception_inside_an_async_stage_reaches_the_consumer():
+    def time_out(*_):
+        raise TimeoutError
+
+    async def stage(number):
+        if number:
+            signal.raise_signal(signal.SIGALRM)
+
+    async def read():
+        return [item async for item in tbb.Pipeline(range(2)).map(stage, on_error=print)]
+
+    signal.signal(signal.SIGALRM, time_out)
+    with pytest.raises(TimeoutError):
+        asyncio.run(read())
+
+
+@own_process
+def test_sys_exit_in_a_body_waits_for_the_others():
+    def slow():
+        running.set()
+        threading.Event().wait(0.5)
+        ended.append(True)
+
+    running, ended, group = threading.Event(), [], tbb.TaskGroup()
+    tbb.TaskArena(2, dedicated=True).execute(group.enqueue, slow)
+    expect(running)
+    own = tbb.TaskArena(1)
+    own.execute(group.run, sys.exit)
+    with pytest.raises(SystemExit):
+        own.wait_for(group)
+    assert ended

@@ -36,6 +36,38 @@ def test_a_failure_reaches_each_thread_that_has_a_part_in_it_once(arena):
     assert (arena.wait_for(group), done) == ("complete", [1])
 
 
+def test_a_thread_whose_tasks_had_ended_well_gets_no_later_failure(arena):
+    group = tbb.TaskGroup(arena)
+    group.run(int)
+    in_thread(group.wait)()
+    with pytest.raises(ZeroDivisionError):
+        in_thread(lambda: (group.run(divmod, 1, 0), group.wait()))()
+    assert group.wait() == "complete"
+
+
+def test_starting_another_task_does_not_hide_the_failure_of_the_last(arena):
+    group = tbb.TaskGroup(arena)
+    group.run(divmod, 1, 0)
+    with pytest.raises(ZeroDivisionError):
+        in_thread(group.wait)()
+    group.run(int)
+    with pytest.raises(ZeroDivisionError):
+        group.wait()
+    assert group.wait() == "complete"
+
+
+def test_a_group_that_was_left_in_a_full_arena_runs_its_next_tasks():
+    arena, gate, ran = tbb.TaskArena(1, 0, dedicated=True), Gate(), []
+    arena.enqueue(gate)
+    with pytest.raises(KeyError), tbb.TaskGroup(arena) as group:
+        group.run(ran.append, "skipped")
+        raise KeyError
+    gate.open()
+    with group:
+        group.run(ran.append, "next")
+    assert ran == ["next"]
+
+
 def test_cancel_skips_unstarted_tasks():
     group, done = tbb.TaskGroup(tbb.TaskArena(1)), []
     group.run(done.append, 1)

@@ -198,6 +198,13 @@ def test_a_pointer_whose_elements_cannot_be_checked_is_refused(pointer_type):
         flow.native(length_given(pointer_type))
 
 
+def test_an_ndpointer_that_is_written_through_gets_no_read_only_buffer():
+    function = length_given(np.ctypeslib.ndpointer("uint8", flags="C,W"))
+    assert through([bytearray(3)], function) == [3]
+    with pytest.raises(TypeError, match="writable"):
+        through([b"abc"], function)
+
+
 def test_a_misaligned_buffer_never_reaches_c(c):
     misaligned = memoryview(bytearray(81))[1:].cast("d")
     for functions in [(c.total,), (c.negate,)]:
@@ -240,7 +247,15 @@ def test_scipys_spellings_of_ctypes(c_type):
 
 @pytest.mark.parametrize(
     "signature",
-    ["long (int)", "long (unsigned)", "long (q)", "long double (long)", "long (long, ...)"],
+    [
+        "long (int)",
+        "long (unsigned)",
+        "long (q)",
+        "long double (long)",
+        "long (double complex *, long)",
+        "long (unsigned __int128 *, long)",
+        "long (long, ...)",
+    ],
 )
 def test_other_types_are_refused_however_they_are_spelled(c, signature):
     from scipy import LowLevelCallable

@@ -123,6 +123,23 @@ def test_a_deep_wait_still_runs_what_comes_to_its_graph_from_outside(threads, ou
     assert sorted(answers) == list(range(COUNT)) and max(depths) < stack_depth() + 150
 
 
+@pytest.mark.parametrize("from_the_graph", [False, True])
+def test_a_deep_wait_runs_a_helper_that_it_has_started(threads, from_the_graph):
+    def hand_over(_, gateway):
+        gateway.reserve_wait()
+        arena.enqueue(gateway.release_wait)
+
+    def task(_):
+        depths.append(stack_depth())
+        with flow.Graph() as g:
+            node = flow.AsyncNode(g, flow.serial, hand_over)
+            node.try_put(None) if from_the_graph else hand_over(None, node.gateway())
+
+    arena, depths = tbb.TaskArena(2), []
+    arena.execute(run_all, task)
+    assert len(depths) == COUNT and max(depths) < stack_depth() + 150
+
+
 def test_a_deep_wait_takes_the_task_that_it_needs_in_the_end():
     g, arrived = flow.Graph(arena := tbb.TaskArena(1)), []
     g.reserve_wait()
@@ -153,7 +170,7 @@ def test_a_chain_of_futures(workers):
     gate, depths = Gate(), []
     with tbb.ArenaExecutor(workers) as executor:
         assert executor.submit(driver).result(PATIENCE) == 2000
-    assert max(depths) < 200
+    assert max(depths) < 250
 
 
 def test_many_tasks_that_each_nest_deeply_do_not_pile_up():

@@ -118,7 +118,8 @@ struct Frame {
 
     Frame(Kind kind, IsolationTag isolation, Work* work = nullptr)
         : kind(kind), isolation(isolation), work(work), thread(ThreadContext::here()),
-          outer(thread.frame), unrelated_tasks(outer ? outer->unrelated_tasks : 0) {
+          outer(thread.frame), unrelated_tasks(outer ? outer->unrelated_tasks : 0),
+          submitter(work || !outer ? work : outer->submitter) {
         thread.frame = this;
     }
     ~Frame() { thread.frame = outer; }
@@ -129,7 +130,8 @@ struct Frame {
     Work* const work;
     ThreadContext& thread;
     Frame* const outer;
-    int unrelated_tasks; // those so far that were taken by a wait for other work
+    int unrelated_tasks;   // those so far that were taken by a wait for other work
+    const Work* submitter; // of the tasks that are started here; only for comparing
 
     TaskFilter* filter = nullptr;   // of a wait
     ObserverEntry* entry = nullptr; // of a hook

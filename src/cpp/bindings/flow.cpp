@@ -155,12 +155,13 @@ void bind_settings(py::module_& module) {
         .def(py::init<std::shared_ptr<Arena>, std::size_t, int, bool, Ref, Ref>());
     py::class_<NativeFunction>(module, "NativeFunction")
         .def(py::init([](std::uintptr_t address, int takes, int returns, std::string formats,
-                         std::size_t item_size, Ref raise_error) {
+                         std::size_t item_size, bool writes, Ref raise_error) {
             return NativeFunction{address,
                                   NativeFunction::Takes(takes),
                                   NativeFunction::Returns(returns),
                                   formats,
                                   item_size,
+                                  writes,
                                   raise_error.get() == Py_None ? nullptr : raise_error.get()};
         }))
         .def("run_indexes", &NativeFunction::run_indexes);
@@ -206,7 +207,6 @@ void bind_graph(py::module_& module) {
         .def("connect", &Graph::connect)
         .def("disconnect", &Graph::disconnect)
         .def("try_reset", &Graph::try_reset)
-        .def("uncancel", &Graph::uncancel)
         .def("forget_bodies", &Graph::forget_bodies)
         .def("busy", &Graph::busy)
         .def("has_bodies_to_run", &Graph::has_bodies_to_run)

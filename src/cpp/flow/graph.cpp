@@ -73,7 +73,7 @@ bool Graph::try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges) {
             node->counters.queued.set(0);
         }
         std::erase_if(edges_, [](const auto& entry) { return !entry.second.connected(); });
-        set_cancelled();
+        uncancel();
     });
 }
 

@@ -56,10 +56,8 @@ class Graph final : public Work, tbb_private::FlowGraph::TaskListener {
 
     void connect(Output& from, Input& to);
     void disconnect(Output& from, Input& to);
-    // False if a task or another call is in the graph. It is left cancelled, for Python to reset
-    // its own state.
+    // False if a task or another call is in the graph.
     bool try_reset(const std::shared_ptr<Arena>& arena, bool clear_edges);
-    using Work::uncancel;
     // For a graph that will not run again: lets go of its bodies and iterators, if it is idle.
     void forget_bodies();
     void add_reader(BodyNode& input);

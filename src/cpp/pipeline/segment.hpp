@@ -35,7 +35,6 @@ class SegmentInput : public SourceNode {
     Outcome run(Item& item, BodyRunner& runner) override;
     bool finish(Outcome outcome, Item& output) override;
     void on_exhausted(BodyRunner* runner) override;
-    void forget_body(std::vector<Item>& discarded) override;
     int traverse(visitproc visit, void* arg) const override;
 
     // Told of each item from read_on_this_thread(), while the consumer runs the stages.

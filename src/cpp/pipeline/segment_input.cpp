@@ -163,12 +163,6 @@ void SegmentInput::complete(BodyNode& stage, Item item) {
         successor->push(std::move(item), nullptr);
 }
 
-void SegmentInput::forget_body(std::vector<Item>& discarded) {
-    if (failure_)
-        discarded.emplace_back(std::move(failure_));
-    SourceNode::forget_body(discarded);
-}
-
 int SegmentInput::traverse(visitproc visit, void* arg) const {
     Py_VISIT(failure_.get());
     return SourceNode::traverse(visit, arg);

@@ -4,33 +4,40 @@ namespace pytbbobs {
 namespace {
 
 thread_local PyObject* pending = nullptr;
+thread_local bool urgent = false;
 PyObject* empty_function = nullptr;
 PyObject* came_from_handler = nullptr;
 
-void keep(Ref exception) {
-    if (!pending)
+bool is(const Ref& exception, PyObject* type) {
+    return PyErr_GivenExceptionMatches(exception.get(), type);
+}
+
+void keep(Ref exception, bool from_handler = true) {
+    if (!pending) {
+        urgent = from_handler && !is(exception, PyExc_KeyboardInterrupt);
         pending = exception.release();
+    }
     Parker::wake_this_thread();
+}
+
+bool is_from_handler(const Ref& exception) {
+    Ref answer = call(came_from_handler, exception.get());
+    // A handler may run in that call too.
+    if (Ref other = answer ? Ref() : take_exception(); other && !is(other, PyExc_RecursionError))
+        keep(std::move(other));
+    return answer.get() == Py_True;
 }
 
 } // namespace
 
 bool keep_if_interrupt(const Ref& exception) noexcept {
-    auto is = [&](PyObject* type) { return PyErr_GivenExceptionMatches(exception.get(), type); };
     if (!on_main_thread() || stopped())
         return false;
-    bool is_interrupt = is(PyExc_KeyboardInterrupt) || is(PyExc_SystemExit);
-    if (!is_interrupt) {
-        Ref answer = call(came_from_handler, exception.get());
-        is_interrupt = answer.get() == Py_True;
-        // A handler may run in that call too.
-        if (Ref other = answer ? Ref() : take_exception();
-            other && !PyErr_GivenExceptionMatches(other.get(), PyExc_RecursionError))
-            keep(std::move(other));
-    }
-    if (is_interrupt)
-        keep(exception);
-    return is_interrupt;
+    bool from_handler = is(exception, PyExc_KeyboardInterrupt) || is_from_handler(exception);
+    if (!from_handler && !is(exception, PyExc_SystemExit))
+        return false;
+    keep(exception, from_handler);
+    return true;
 }
 
 void report(Ref exception, PyObject* where) noexcept {
@@ -42,6 +49,8 @@ void report(Ref exception, PyObject* where) noexcept {
 }
 
 bool interrupt_pending() noexcept { return pending != nullptr; }
+
+bool is_interrupt_urgent() noexcept { return pending && urgent; }
 
 Ref take_interrupt() noexcept { return Ref::steal(std::exchange(pending, nullptr)); }
 

@@ -16,6 +16,8 @@ void set_handler_test(Ref function);
 void report(Ref exception, PyObject* where) noexcept;
 
 bool interrupt_pending() noexcept;
+// Whether the pending one is a signal handler's, other than for Ctrl-C. It will come only once.
+bool is_interrupt_urgent() noexcept;
 Ref take_interrupt() noexcept;
 void raise_pending_interrupt();
 

@@ -37,7 +37,7 @@ template <class Body> struct CountedTask {
         Frame frame(Frame::Kind::task, isolation, &work);
         if (!threads)
             arena.sharing.on_task_started(frame.thread.slot && frame.thread.slot->is_worker);
-        if (!TaskFilter::admits(frame))
+        if (!TaskFilter::admits(frame, submitter))
             return set_aside(frame);
         Work::Running running(work);
         ++frame.thread.tasks_run;
@@ -51,6 +51,7 @@ template <class Body> struct CountedTask {
         work.hold();
         TaskFilter::set_aside(frame, [task = std::move(*this)]() mutable {
             Frame region(Frame::Kind::isolate, task.isolation);
+            region.submitter = task.submitter;
             isolated(task.isolation, [&] {
                 (task.enqueued ? enqueue<Body> : requeue<Body>)(task.work, task.arena,
                                                                 std::move(task.body));
@@ -63,6 +64,7 @@ template <class Body> struct CountedTask {
     Arena& arena;
     DedicatedThreads* threads;
     IsolationTag isolation;
+    const Work* submitter;
     bool enqueued;
     Body body;
 };
@@ -72,7 +74,10 @@ CountedTask<Body> make_task(Work& work, Arena& arena, IsolationTag isolation, Bo
                             bool enqueued = false) {
     work.hold();
     arena.on_task_submitted();
-    return {work, arena, arena.dedicated(), isolation, enqueued, std::move(body)};
+    const Frame* frame = ThreadContext::here().frame;
+    return {
+        work,     arena,          arena.dedicated(), isolation, frame ? frame->submitter : nullptr,
+        enqueued, std::move(body)};
 }
 
 // A type of its own, since a lambda inside spawn() would be a new one for each that it is given.

@@ -15,12 +15,13 @@ constexpr Clock::duration shortest_pause = 200us, longest_pause = 20ms;
 
 } // namespace
 
-bool TaskFilter::admits_nested(Frame& task) {
+bool TaskFilter::admits_nested(Frame& task, const Work* submitter) {
     TaskFilter* filter = task.outer->filter;
     if (!filter || &filter->awaited_ != task.work) {
         int depth = task.unrelated_tasks++;
         bool runs_nothing = task.work->cancelled();
-        if (depth >= free_depth && !runs_nothing && !(filter && filter->is_out_of_patience(depth)))
+        if (depth >= free_depth && !runs_nothing &&
+            !(filter && (filter->may_need(task, submitter) || filter->is_out_of_patience(depth))))
             return false;
     }
     if (filter) {
@@ -28,6 +29,12 @@ bool TaskFilter::admits_nested(Frame& task) {
         filter->declining_since_.reset();
     }
     return true;
+}
+
+// More of the work that is already open here is just the next outer task, whoever started it.
+bool TaskFilter::may_need(const Frame& task, const Work* submitter) const {
+    return submitter && (submitter == &awaited_ || submitter == task.outer->submitter) &&
+           task.thread.tasks_open(*task.work) == 1;
 }
 
 bool TaskFilter::is_out_of_patience(int depth) const {

@@ -2,8 +2,8 @@
 //
 // A wait runs whatever tasks oneTBB gives it. If each of those waits too, the stack grows with the
 // amount of work. So once a few unrelated tasks are open on a thread, its wait takes only those of
-// the work that it is waiting for. It sets the others aside until it has seen all that are there,
-// and then submits them again.
+// the work that it is waiting for, and those that this or the waiting task has started. It sets the
+// others aside until it has seen all that are there, and then submits them again.
 //
 // The awaited work may need one of them, so a wait that gets nowhere does take one in the end. Each
 // level waits twice as long for that as the one below.
@@ -21,7 +21,9 @@ class TaskFilter {
     TaskFilter(const TaskFilter&) = delete;
 
     // For the frame of a task that has just been taken, in a wait or not.
-    static bool admits(Frame& task) { return !task.outer || admits_nested(task); }
+    static bool admits(Frame& task, const Work* submitter) {
+        return !task.outer || admits_nested(task, submitter);
+    }
     // For a task that was not admitted.
     static void set_aside(const Frame& task, std::function<void()> resubmit);
 
@@ -31,7 +33,8 @@ class TaskFilter {
     Deadline pause() const;
 
   private:
-    static bool admits_nested(Frame& task);
+    static bool admits_nested(Frame& task, const Work* submitter);
+    bool may_need(const Frame& task, const Work* submitter) const;
     bool is_out_of_patience(int depth) const;
 
     const Work& awaited_;

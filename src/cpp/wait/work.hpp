@@ -75,7 +75,6 @@ class Work {
     void use_arena(const std::shared_ptr<Arena>& arena);
     std::vector<std::shared_ptr<Arena>> arenas();
     std::vector<std::shared_ptr<Arena>> take_arenas();
-    void set_cancelled() { cancelled_ = true; } // and tells nobody
     void uncancel() { cancelled_ = interrupted_ = false; }
     bool held_only_by_caller() const { return pending_.load() == 1; }
     // True only while no thread can touch the work's objects without attaching first.

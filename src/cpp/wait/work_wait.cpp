@@ -61,6 +61,7 @@ class WorkWait {
     // The first interrupt cancels the work, and the wait goes on until running bodies finish.
     // True for a second one, which ends the wait at once.
     bool take_interrupts() {
+        bool urgent = is_interrupt_urgent();
         Ref interrupt = take_interrupt();
         if (!interrupt && enclosing_interrupted())
             interrupt = checked(call(PyExc_KeyboardInterrupt).release());
@@ -70,7 +71,7 @@ class WorkWait {
             return true;
         interrupt_ = std::move(interrupt);
         work_.interrupted_ = true;
-        abandon(!PyErr_GivenExceptionMatches(interrupt_.get(), PyExc_KeyboardInterrupt));
+        abandon(urgent);
         if (!stopped())
             Parker::wake_all();
         return false;

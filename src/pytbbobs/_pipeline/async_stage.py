@@ -78,6 +78,7 @@ class AsyncStage:
             if self._waiting:
                 self._start_waiting()
         _core.complete(core, position, result, kept, failed)
+        del result, item  # a failure's traceback keeps this frame
 
     async def _filter(self, item: object) -> tuple[object, bool]:
         return item, bool(await self._function(item))

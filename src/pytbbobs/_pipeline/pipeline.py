@@ -207,6 +207,8 @@ class Pipeline(HasState, Generic[T]):
         The call and its first item run in parallel. The rest are read lazily, one iterable
         after another, and not always by the same thread.
         """
+        if isinstance(fn, Native):
+            raise TypeError("a native body gives one result, so use it with map or filter")
         checks.any_function("the flat_map stage", fn)
         self._pytbbobs.add(Stage("flat_map", fn, concurrency, arena, on_error, name))
         return cast("Pipeline[Any]", self)

@@ -18,7 +18,8 @@ from pytbbobs._pipeline.plan import Plan, Stage
 from pytbbobs._pipeline.reader import Reader
 from pytbbobs._pipeline.segment import Segment
 from pytbbobs._runtime import signals
-from pytbbobs.flow._body_nodes import start_source
+from pytbbobs._runtime.failures import is_ordinary
+from pytbbobs.flow._body_nodes import starter
 from pytbbobs.flow._graph import Graph
 
 if TYPE_CHECKING:
@@ -171,7 +172,7 @@ class Run:
             if self._loop and is_async:
                 first.input.start(self._loop.read(source, NOT_READY, first.wake))
             elif type(source) in (list, tuple, range):
-                start_source(first.input, source)
+                starter(first.input, source)()
             else:
                 reader = Reader(self._graph.core, first, source, plan.variables)
                 self._reader = reader.thread
@@ -238,7 +239,7 @@ class Run:
         """The output has ended: because all is done, or after a cancellation."""
         if self.graph.is_cancelled():
             for exception in self.graph.errors:
-                if not isinstance(exception, Exception):
+                if not is_ordinary(exception):
                     raise exception
         else:
             self._finished = True

@@ -55,7 +55,7 @@ class Failures:
         if not self.seen and self.exceptions:
             self.seen = True
             for exception in self.exceptions:
-                if isinstance(exception, Exception):
+                if is_ordinary(exception):
                     _core.report(exception, self._where)
 
     def __del__(self) -> None:

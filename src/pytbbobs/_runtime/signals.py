@@ -1,12 +1,22 @@
 """Tells an exception that a signal handler raised from one of the code that it interrupted."""
 
-from types import FrameType, TracebackType
+import _signal  # type: ignore[import-not-found]  # `signal` would make an enum of each answer
+import sys
+from types import FrameType
 
 _CO_VARARGS = 0x04
 
 
-def _is_handler(frame: FrameType) -> bool:
-    """A handler is given a number and its own caller's frame. It may since have been replaced."""
+def _installed_code() -> list[object]:
+    found = []
+    for handler in filter(callable, map(_signal.getsignal, range(1, _signal.NSIG))):
+        function = getattr(handler, "func", handler)  # of a partial
+        found.append(getattr(function, "__code__", None))
+    return found
+
+
+def _has_a_handlers_arguments(frame: FrameType) -> bool:
+    """A number and its own caller's frame. This finds one that has since been replaced."""
     code = frame.f_code
     has_varargs = bool(code.co_flags & _CO_VARARGS)
     if frame.f_back is None or (code.co_argcount < 2 and not has_varargs):
@@ -20,14 +30,23 @@ def _is_handler(frame: FrameType) -> bool:
     return any(type(first) is int and second is frame.f_back for first, second in pairs)
 
 
-def _passes_through_handler(traceback: TracebackType | None) -> bool:
-    while traceback and not _is_handler(traceback.tb_frame):
-        traceback = traceback.tb_next
-    return traceback is not None
+def _is_running(frame: FrameType) -> bool:
+    running: FrameType | None = sys._getframe()
+    while running and running is not frame:
+        running = running.f_back
+    return running is not None
 
 
 def came_from_handler(exception: BaseException) -> bool:
-    return _passes_through_handler(exception.__traceback__)
+    installed, traceback = _installed_code(), exception.__traceback__
+    # Reading a running frame's variables would keep their values alive.
+    if traceback and _is_running(traceback.tb_frame):
+        traceback = traceback.tb_next
+    while traceback:
+        frame, traceback = traceback.tb_frame, traceback.tb_next
+        if any(code is frame.f_code for code in installed) or _has_a_handlers_arguments(frame):
+            return True
+    return False
 
 
 def is_urgent(exception: object) -> bool:
@@ -37,6 +56,4 @@ def is_urgent(exception: object) -> bool:
     """
     if not isinstance(exception, BaseException) or isinstance(exception, KeyboardInterrupt):
         return False
-    # The first frame is still running, and reading its variables would keep their values alive.
-    traceback = exception.__traceback__
-    return _passes_through_handler(traceback and traceback.tb_next)
+    return came_from_handler(exception)

@@ -30,6 +30,7 @@ class _Round:
 
     failures: Failures | None = None
     cancelled = False
+    abandoned = False  # a wait has left it cancelled, and not yet idle
 
     def __init__(self) -> None:
         self.owed_to: set[object] = set()  # the threads that have used it, and not waited since
@@ -46,8 +47,12 @@ class _GroupState:
         self._round = _Round()
 
     def join_round(self) -> None:
-        if not self.core.is_running_here():
-            self._round.owed_to.add(_this_thread.key)
+        if self.core.is_running_here():
+            return
+        if (current := self._round).abandoned:  # new tasks would be skipped with the old
+            self.core.wait(None, None, False)
+            self._end(current, current)
+        self._round.owed_to.add(_this_thread.key)
 
     def start(
         self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], enqueued: bool
@@ -67,54 +72,60 @@ class _GroupState:
 
     def wait(self, timeout: float | None, preferred: ArenaState | None) -> TaskGroupStatus:
         green_threads.refuse_in_greenlet()
-        awaited, previous, key = self._round, self._previous, _this_thread.key
+        current, previous = self._round, self._previous
         # This thread's tasks may have been skipped, even though another's wait came first.
-        if previous and key in previous.owed_to and key not in awaited.owed_to:
-            awaited = previous
+        awaited = previous if previous and _this_thread.key in previous.owed_to else current
         try:
-            cancelled = _core.wait_for_group(self.core, timeout, preferred)
-        except BaseException:
-            if not _core.stopped() and self.core.idle():
-                self._end(awaited)
-            del awaited, previous  # the traceback keeps this frame
-            raise
-        if cancelled is None:
-            raise TimeoutError(f"the task group was still running after {timeout} seconds")
-        if cancelled or previous or awaited.cancelled:
-            self._end(awaited)
-        awaited.owed_to.discard(key)
-        if not awaited.cancelled:
-            return TaskGroupStatus.complete
-        try:
+            try:
+                cancelled = _core.wait_for_group(self.core, timeout, preferred)
+            except BaseException:
+                self._leave(current)
+                raise
+            if cancelled is None:
+                raise TimeoutError(f"the task group was still running after {timeout} seconds")
+            if not (cancelled or current.cancelled):
+                current.owed_to.clear()
+                if awaited is current:
+                    return TaskGroupStatus.complete
+            self._end(current, awaited)
             if awaited.failures:
                 awaited.failures.raise_first()
+            return TaskGroupStatus.canceled
         finally:
-            del awaited, previous
-        return TaskGroupStatus.canceled
+            del current, previous, awaited  # a traceback keeps this frame
 
-    def _end(self, awaited: _Round) -> None:
+    def _end(self, current: _Round, reported: _Round) -> None:
         with self._lock:
-            if awaited is self._round and (awaited.cancelled or self.core.cancelled()):
-                awaited.cancelled = True
+            if current is self._round and (current.cancelled or self.core.cancelled()):
+                current.cancelled = True
                 self.core.uncancel()
-                self._previous, self._round = awaited, _Round()
-                if awaited.failures and len(awaited.failures.exceptions) > 1:
-                    first, second, *rest = awaited.failures.exceptions
+                self._previous, self._round = current, _Round()
+                if current.failures and len(current.failures.exceptions) > 1:
+                    first, second, *rest = current.failures.exceptions
                     note = f"{1 + len(rest)} more of the group's tasks failed, as {second!r}"
                     add_note(first, note)
-            if previous := self._previous:
-                previous.owed_to.discard(_this_thread.key)
-                if not previous.owed_to:
-                    self._previous = None
+            reported.owed_to.discard(_this_thread.key)
+            if self._previous and not self._previous.owed_to:
+                self._previous = None
+
+    def _leave(self, current: _Round) -> None:
+        """For a caller that has an exception of its own to raise."""
+        if _core.stopped():
+            return
+        if self.core.idle():
+            self._end(current, current)
+        elif self.core.cancelled() and not self.core.is_running_here():
+            current.abandoned = True
+            current.owed_to.discard(_this_thread.key)
 
     def abandon(self, briefly: bool) -> None:
-        """Cancels and waits, for a caller that has an exception of its own to raise."""
-        awaited = self._round
-        self.core.abandon(None, briefly)
-        if self.core.idle():
-            self._end(awaited)
-        if awaited.failures:
-            awaited.failures.report_if_unseen()
+        current = self._round
+        try:
+            self.core.abandon(None, briefly)
+        finally:
+            self._leave(current)
+        if current.failures:
+            current.failures.report_if_unseen()
 
 
 @public

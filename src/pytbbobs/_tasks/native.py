@@ -25,6 +25,8 @@ class _CheckedFunction:
         if not address:
             raise ValueError("the function pointer is null")
         formats, item_size = "", 1
+        writes = result == "v" or any(code.endswith("!") for code in arguments)
+        arguments = [code.rstrip("!") for code in arguments]
         match arguments:
             case ["q"] if result in _RETURNS:
                 takes = _INTEGER
@@ -43,7 +45,7 @@ class _CheckedFunction:
         inner = numba_errors.address_that_reports_errors(function)
         raise_error = numba_errors.raise_error if inner else None
         self._core = _core.NativeFunction(
-            inner or address, takes, _RETURNS.index(result), formats, item_size, raise_error
+            inner or address, takes, _RETURNS.index(result), formats, item_size, writes, raise_error
         )
 
     def as_body(self, *, filters: bool = False) -> _core.NativeFunction:

@@ -24,7 +24,7 @@ _Task = tuple[
 
 _BROKEN = "A thread initializer failed, the thread pool is not usable anymore"
 # A wait runs an older task on the spot up to this depth, and past it starts from the oldest.
-_DEEPEST_DEPENDENCY = 16
+_DEEPEST_DEPENDENCY = 32
 _TAKEN: Any = (None,) * 5
 _NO_VARIABLES = contextvars.Context()  # each task has its own
 

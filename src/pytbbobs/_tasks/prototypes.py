@@ -1,6 +1,7 @@
 """Reads the address and the signature of a C function, however its library spells the types.
 
 A type is given by its code in the struct module, with "v" for void and a "*" for each pointer.
+A "!" follows one that is declared to be written through.
 """
 
 import ctypes
@@ -10,7 +11,7 @@ from typing import Any
 
 SUPPORTED = (
     "the supported signatures are R(int64), R(float64) and R(T*, int64), where R is int64, "
-    "float64 or void and T is a number type or void, and void(int64, int64) for parallel_for"
+    "float64 or void and T is an integer, a float or void, and void(int64, int64) for parallel_for"
 )
 
 # On 64-bit Linux, in lower case, and without the prefixes and suffixes that _AFFIXES removes.
@@ -34,13 +35,15 @@ _CODES = {name: code for code, names in _NAMES.items() for name in names.split()
 _AFFIXES = re.compile(r"^(npy_|py_|c_)|_t$")
 _QUALIFIERS = {"const", "volatile", "restrict", "__restrict", "__restrict__"}
 _INTEGER_WORDS = {"signed", "unsigned", "char", "short", "int", "long"}
+_TYPE_WORDS = _INTEGER_WORDS | {"double", "float", "complex", "_Complex", "__complex__", "__int128"}
+_WRITEABLE = 0x400  # NumPy's flag
 
 # An address, the result's code, and the arguments' codes.
 _Prototype = tuple[int, str, list[str]]
 
 
 def spell(code: str) -> str:
-    base = code.rstrip("*")
+    base = code.rstrip("*!")
     return _NAMES.get(base, base).split()[0] + code[len(base) :] if base else code
 
 
@@ -52,9 +55,11 @@ def _integer_name(words: list[str]) -> str:
 
 
 def _code_of_name(declaration: str) -> str:
-    words = [word for word in re.findall(r"\w+", declaration) if word not in _QUALIFIERS]
-    if len(words) > 1 and words[-1] not in _INTEGER_WORDS | {"double", "float", "_Complex"}:
-        words.pop()  # a parameter's name
+    # A parameter's name comes after any star, or else after the last word of its type.
+    spelled = re.findall(r"\w+", declaration.rpartition("*")[0] or declaration)
+    words = [word for word in spelled if word not in _QUALIFIERS]
+    if "*" not in declaration and len(words) > 1 and words[-1] not in _TYPE_WORDS:
+        words.pop()
     if words and set(words) <= _INTEGER_WORDS:
         name = _integer_name(words)
     else:
@@ -77,7 +82,7 @@ def _code_of_ndpointer(c_type: Any) -> str:
             "an ndpointer argument cannot have a shape, or several dimensions: a native body gets "
             "a pointer and a number of elements, and nothing checks the shape"
         )
-    return _CODES.get(dtype.name, dtype.name) + "*"
+    return _CODES.get(dtype.name, dtype.name) + "*" + "!" * bool((c_type._flags_ or 0) & _WRITEABLE)
 
 
 def _code_of_ctype(c_type: Any) -> str:

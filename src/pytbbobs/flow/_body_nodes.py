@@ -1,5 +1,6 @@
 """Nodes that run your code."""
 
+import functools
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Final, Literal, TypeVar
 
@@ -34,14 +35,16 @@ serial: Final = 1
 def check_iterable(name: str, value: object) -> None:
     if not isinstance(value, Iterable) and not hasattr(value, "__getitem__"):
         hint = ": call it, if it is a generator function" if callable(value) else ""
+        if hasattr(value, "__aiter__"):
+            hint = ": only a Pipeline can read an async iterable"
         raise TypeError(f"{name} must be iterable, not {value!r}{hint}")
 
 
-def start_source(core: _core.Source, iterable: Iterable[object]) -> None:
+def starter(core: _core.Source, iterable: Iterable[object]) -> Callable[[], None]:
+    """Calls `iter()` now, so that what it returns runs none of the user's code."""
     if type(iterable) is range and fits_int64(iterable):
-        core.start_counting(iterable.start, iterable.step, len(iterable))
-    else:
-        core.start(iter(iterable))
+        return functools.partial(core.start_counting, iterable.start, iterable.step, len(iterable))
+    return functools.partial(core.start, iter(iterable))
 
 
 class _Activation:
@@ -51,9 +54,11 @@ class _Activation:
         self.reset()
 
     def start(self) -> None:
-        self._node.graph.stall_checks.pop(self, None)
-        self._variables.copy().run(start_source, self._source, self._iterable)
-        self.active = True
+        start = self._variables.copy().run(starter, self._source, self._iterable)
+        with self._node.graph.lock:  # so that a reset comes wholly before or after
+            self._node.graph.stall_checks.pop(self, None)
+            start()
+            self.active = True
 
     def reset(self) -> None:
         self.active = False

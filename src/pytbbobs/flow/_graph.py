@@ -82,22 +82,22 @@ class Graph(HasState):
         state.count_awaiters(+1)
         state.when_idle.add(stop_awaiting)
         try:
-            state.on_failure.add(wake)
-            if not state.failures.exceptions:
+            state.on_cancel.add(wake)
+            if not state.core.cancelled():
                 await idle.acquire()
-            if state.failures.exceptions and not state.core.idle():
+            if state.core.cancelled() and not state.core.idle():
                 # Unlike the callback, this does not wait for an input that is blocked.
                 await loop.in_thread(state.core.wait, math.inf, None, False)
         except loop.cancellation:
             self.cancel()
             raise
         finally:
-            state.on_failure.discard(wake)
+            state.on_cancel.discard(wake)
         state.finish_wait()
 
     def cancel(self) -> None:
         """Skips the bodies that have not started, and voids reservations, until `reset()`."""
-        self._pytbbobs.core.cancel()
+        self._pytbbobs.cancel()
 
     def is_cancelled(self) -> bool:
         """Whether `cancel()`, a failure or Ctrl-C has stopped the graph. Bodies may ask too."""

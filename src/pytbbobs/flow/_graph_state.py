@@ -38,7 +38,7 @@ class GraphState:
         self.async_reservations = 0
         # Each gives the cause and remedy if its node has stalled. It is asked until it has.
         self.stall_checks: dict[object, Callable[[], str | None]] = {}
-        self.on_failure: set[Callable[[], None]] = set()
+        self.on_cancel: set[Callable[[], None]] = set()
         self._name_counts: dict[str, int] = {}
         self._variables = contextvars.copy_context()
         self._warned_of_placement = False
@@ -82,15 +82,18 @@ class GraphState:
 
     def fail(self, exception: BaseException) -> None:
         self.failures.add(exception)
+        self.cancel()
+
+    def cancel(self) -> None:
         self.core.cancel()
-        for callback in self.on_failure.copy():
+        for callback in self.on_cancel.copy():
             callback()
 
     def try_reset(self, arena: ArenaState, clear_edges: bool, was_cancelled: bool) -> bool:
         with self.lock:
-            if self.core.busy() or not self.core.try_reset(arena, clear_edges):
+            if self.core.busy():
                 return False
-            self.arena = arena
+            # The core goes last, so that no message meets a node that is half reset.
             self.forget_failures()
             if clear_edges:
                 self.edges.clear()
@@ -101,8 +104,9 @@ class GraphState:
                 self._reservations = 0
             self.async_reservations = 0
             self.update_reservations()
-            self.core.uncancel()  # last, so that no message meets a node that is half reset
-            return True
+            if done := self.core.try_reset(arena, clear_edges):
+                self.arena = arena
+            return done
 
     def reserve_wait(self) -> None:
         with self.lock:

@@ -82,7 +82,7 @@ void NativeFunction::run_indexes(std::int64_t first, std::int64_t step, std::int
 }
 
 bool NativeNode::fits(const Py_buffer& view) const {
-    if (view.readonly && function_.returns == NativeFunction::Returns::nothing)
+    if (view.readonly && function_.writes)
         return false;
     if (function_.formats.empty())
         return true;
@@ -134,9 +134,8 @@ bool NativeNode::convert_buffer(Item& item) {
         stop_unwinding([&] { PyBuffer_Release(view.get()); });
         std::string wanted =
             function_.formats.empty() ? "bytes" : "format '" + function_.formats.substr(0, 1) + "'";
-        bool writes = function_.returns == NativeFunction::Returns::nothing;
         PyErr_Format(PyExc_TypeError, "this native body takes a %sbuffer of %s, not a %s%s",
-                     writes ? "writable " : "", wanted.c_str(), found.c_str(),
+                     function_.writes ? "writable " : "", wanted.c_str(), found.c_str(),
                      misaligned ? ": pass a copy of it" : "");
         return false;
     }

@@ -16,6 +16,7 @@ struct NativeFunction {
     // For a buffer: the struct module's codes that fit, and their size. No code means any bytes.
     std::string formats;
     std::size_t item_size;
+    bool writes;
 
     // Set for a function in numba's own calling convention, which can fail. It takes the address of
     // numba's record of the exception, and raises that.
