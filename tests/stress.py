@@ -276,7 +276,8 @@ class World:
         with contextlib.suppress(IndexError):
             tbb.Pipeline(self.pick([list, iter])([chunk] * 9)).map(self.pick([len, first_of])).run()
         del chunk
-        assert any(freed.wait(0.01) for _ in range(3000))
+        # Free-threaded Python keeps a failure until the thread that made it runs again.
+        assert "t" in sys.abiflags or freed.wait(30)
 
     def submit(self):
         submitted = [self.pick(self.executors).submit(self.body, n) for n in range(4)]

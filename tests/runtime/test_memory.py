@@ -8,7 +8,7 @@ import threading
 import weakref
 
 import pytest
-from support import PATIENCE, expect
+from support import FREE_THREADED, PATIENCE, expect
 
 import pytbbobs as tbb
 
@@ -57,8 +57,8 @@ def failing_group(chunk):
 
 
 def failing_nested_tasks(chunk):
-    group = tbb.TaskGroup(tbb.TaskArena(1, 0, dedicated=True))
-    group.run(group.run, Chunk.fail, chunk)
+    group = tbb.TaskGroup()
+    group.enqueue(group.run, Chunk.fail, chunk)
     group.wait()
 
 
@@ -90,13 +90,21 @@ USES = {
 
 @pytest.mark.parametrize("use", USES)
 def test_finished_work_lets_go_of_its_data(no_collector, use):
+    def use_a_chunk():
+        with contextlib.suppress(KeyError):
+            USES[use](Chunk())
+
     chunk, freed = Chunk(), threading.Event()
     weakref.finalize(chunk, freed.set)
     with contextlib.suppress(KeyError):
         USES[use](chunk)
     del chunk
-    # Free-threaded Python frees it when this thread next runs.
-    assert any(freed.wait(0.01) for _ in range(PATIENCE * 10))
+    for _ in range(PATIENCE * 10):
+        if freed.wait(0.01):
+            return
+        if FREE_THREADED:  # which frees an object when the thread that made it next runs
+            use_a_chunk()
+    pytest.fail("the chunk was kept")
 
 
 def test_a_graph_that_was_asked_for_keeps_its_errors():
