@@ -1,7 +1,9 @@
 """Makes a dedicated arena's native threads look like Python's own, in `threading` and in /proc."""
 
+import math
 import os
 import threading
+import time
 from collections.abc import Callable
 from typing import Any, cast
 
@@ -44,8 +46,11 @@ class ArenaThread(threading._DummyThread):
     def join(self, timeout: float | None = None) -> None:
         if self is threading.current_thread():
             raise RuntimeError("cannot join current thread")
-        if self.is_alive():
-            self._ended.wait(None if timeout is None else max(timeout, 0))
+        deadline = math.inf if timeout is None else time.monotonic() + timeout
+        # In steps, since free-threaded Python may leave it to this thread to free the arena, and
+        # so to end the other.
+        while self.is_alive() and (left := deadline - time.monotonic()) > 0:
+            self._ended.wait(min(left, 0.05))
 
     def on_end(self) -> None:
         with threading._active_limbo_lock:  # type: ignore[attr-defined]
