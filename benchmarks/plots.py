@@ -50,5 +50,5 @@ def plot_sweep(results: list[dict], interpreter: str, path: Path) -> None:
         panel.xaxis.set_major_formatter(FormatStrFormatter("%g"))
         panel.set_title(f"{kind}, {interpreter}", fontsize=10)
     panels[0].set(ylabel=f"speed over a {first}", ylim=(0, None))
-    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=5)
+    figure.legend(*panels[0].get_legend_handles_labels(), loc="outside lower center", ncols=3)
     figure.savefig(path, dpi=100)
