@@ -132,6 +132,21 @@ def test_leaving_early_stops_the_work_and_closes_generators():
     assert pipeline.graph.is_cancelled()
 
 
+def test_a_with_block_ends_with_every_generator_closed():
+    def endless(number):
+        opened.append(number)
+        try:
+            yield from itertools.count()
+        finally:
+            closed.append(number)
+
+    for _ in range(50):
+        opened, closed = [], []
+        with tbb.Pipeline(range(100)).flat_map(endless) as pipeline:
+            assert next(iter(pipeline)) == 0
+        assert sorted(opened) == sorted(closed)
+
+
 def test_one_thread_that_is_not_the_consumers_reads_the_source():
     def rows():
         connection = sqlite3.connect(":memory:")

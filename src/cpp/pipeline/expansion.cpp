@@ -99,6 +99,13 @@ Ref next(PyObject* object) noexcept {
     return value;
 }
 
+void close(PyObject* object) noexcept {
+    if (object && Py_IS_TYPE(object, type)) {
+        finalize(object);
+        clear(object);
+    }
+}
+
 Ref origin(PyObject* object) noexcept { return Ref::borrow(fields(object).origin); }
 
 } // namespace pytbbobs::expansion

@@ -15,6 +15,9 @@ void create_type();
 Ref open(PyObject* origin, PyObject* iterable, bool reads_first);
 // Null at the end too; PyErr_Occurred tells which.
 Ref next(PyObject* expansion) noexcept;
+// Closes it now, if it is one. Free-threaded Python would leave that to the thread that made it,
+// which may be asleep.
+void close(PyObject* object) noexcept;
 // The item that the stage was given.
 Ref origin(PyObject* expansion) noexcept;
 

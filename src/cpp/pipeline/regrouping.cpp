@@ -15,7 +15,7 @@ class LinkedInput : public SegmentInput {
         component.unite(upstream.input.component);
     }
 
-    void drop_leftovers() final { current_ = {}; }
+    void drop_leftovers() final { expansion::close(std::exchange(current_, {}).get()); }
     int traverse(visitproc visit, void* arg) const final {
         Py_VISIT(current_.get());
         return SegmentInput::traverse(visit, arg);

@@ -1,6 +1,8 @@
 // SegmentOutput: puts the items back in order, and moves the window on as they are taken.
 #include "pipeline/segment.hpp"
 
+#include "pipeline/expansion.hpp"
+
 #include <algorithm>
 
 namespace pytbbobs {
@@ -185,6 +187,9 @@ void SegmentOutput::discard() {
         items_.move_into(discarded);
         counters.queued.set(0);
     }
+    for (const Item& item : discarded)
+        if (item.holds_object())
+            expansion::close(item.object());
     std::erase_if(discarded, [](const Item& item) { return item.kind() != Item::Kind::shared; });
     if (!discarded.empty()) {
         Graph::Call frees_messages(graph);
