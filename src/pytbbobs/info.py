@@ -1,19 +1,20 @@
 """The machine, as oneTBB sees it through the process's CPU mask."""
 
-from pytbbobs import _core
-from pytbbobs._arenas.constraints import Constraints, concurrency_of
+from pytbbobs._arenas import placement as _placement
+from pytbbobs._arenas.constraints import Constraints
+from pytbbobs._arenas.topology import Cpu, Topology
 
-__all__ = ["core_types", "default_concurrency", "numa_nodes"]
+__all__ = ["Cpu", "Topology", "core_types", "default_concurrency", "numa_nodes", "topology"]
 
 
 def numa_nodes() -> list[int]:
     """The valid values of `numa_id`; `[-1]` if tbbbind is missing."""
-    return _core.numa_nodes()
+    return _placement.numa_nodes()
 
 
 def core_types() -> list[int]:
     """The valid values of `core_type`, slowest first; `[-1]` if cores cannot be told apart."""
-    return _core.core_types()
+    return _placement.core_types()
 
 
 def default_concurrency(constraints: Constraints | int | None = None) -> int:
@@ -22,4 +23,12 @@ def default_concurrency(constraints: Constraints | int | None = None) -> int:
         constraints = Constraints()
     elif not isinstance(constraints, Constraints):
         constraints = Constraints(numa_id=constraints)
-    return concurrency_of(constraints)
+    return _placement.concurrency_of(constraints)
+
+
+def topology() -> Topology:
+    """The CPUs that the process may use, with their cores, caches and nodes. Prints as a table.
+
+    Raises ImportError if hwloc, which comes with the `tbb` package, is missing.
+    """
+    return Topology()

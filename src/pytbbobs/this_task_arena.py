@@ -23,9 +23,13 @@ def current_thread_index() -> int | None:
 
 
 def max_concurrency() -> int:
-    """The number of slots in the arena."""
+    """The number of slots in the arena. `current_thread_index()` is always below it.
+
+    On the extra thread that an arena without workers borrows, it counts that thread too.
+    """
     arena = _core.current_arena()
-    return default_limit() if arena is None else int(arena.concurrency)
+    slots: int = default_limit() if arena is None else arena.concurrency
+    return max(slots, _core.current_slot() + 1)
 
 
 def isolate(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:

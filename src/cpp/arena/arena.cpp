@@ -45,8 +45,8 @@ NativeArena::attach implicit_arena() {
 
 Arena::Arena(const ArenaSettings& settings, std::optional<DedicatedThreads::Owner> threads)
     : native_(make_native(settings, threads.has_value())),
-      observer_(new ArenaObserver(*native_, names_cpus(settings.constraints), settings.pinned,
-                                  threads.has_value())),
+      observer_(new ArenaObserver(
+          *native_, {settings.mask, names_cpus(settings.constraints), threads.has_value(), false})),
       threads_(std::move(threads)), concurrency(settings.constraints.max_concurrency),
       reserved_slots(settings.reserved_slots), slots(slot_count(concurrency, reserved_slots)),
       implicit(false), priority(settings.priority) {
@@ -58,9 +58,11 @@ Arena::Arena(const ArenaSettings& settings, std::optional<DedicatedThreads::Owne
 
 Arena::Arena(int default_concurrency)
     : native_(std::make_shared<NativeArena>(implicit_arena())),
-      observer_(new ArenaObserver(*native_, false, false, false)), concurrency(default_concurrency),
-      reserved_slots(1), slots(slot_count(tbb::info::default_concurrency(), reserved_slots)),
-      implicit(true), priority(NativeArena::priority::normal) {
+      observer_(new ArenaObserver(*native_, {.renumbers_slots = tbb::info::default_concurrency() >
+                                                                std::max(2, default_concurrency)})),
+      concurrency(default_concurrency), reserved_slots(1),
+      slots(slot_count(tbb::info::default_concurrency(), reserved_slots)), implicit(true),
+      priority(NativeArena::priority::normal) {
     observer_->observe(true);
 }
 

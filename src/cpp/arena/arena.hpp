@@ -17,7 +17,7 @@ struct ArenaSettings {
     int reserved_slots;
     tbb::task_arena::priority priority;
     bool fast_leave;
-    bool pinned;
+    Affinity mask;           // empty if threads are not pinned
     std::string thread_name; // of a dedicated arena's threads, which add their numbers
 };
 
@@ -63,6 +63,7 @@ class Arena : public std::enable_shared_from_this<Arena> {
             if (!thread.is_current_at(frame))
                 return;
             entered = true;
+            FloatingPointScope mode(thread);
             isolated(isolation, call);
         });
         return entered;
@@ -101,6 +102,14 @@ class Arena : public std::enable_shared_from_this<Arena> {
             sharing.on_task_submitted();
     }
     void readvertise_to_own_threads();
+    // An implicit arena is made at its thread's first use, and must not keep that moment's mode.
+    void follow_owners_mode(const ThreadContext& thread) const noexcept {
+        if (!implicit || thread.frame || !thread.is_in(*observer_) || thread.slot->own_mode)
+            return;
+        auto& mode = observer_->floating_point_mode;
+        if (auto now = FloatingPointMode::current(); mode.load(std::memory_order_relaxed) != now)
+            mode = now;
+    }
 
     bool has_workers() const;
     // How many threads could be running tasks here.

@@ -35,15 +35,19 @@ void end_disabled_entries(OccupiedSlot& slot) {
         entry->subscription->leave(slot, *entry);
     if (slot.restore_early && slot.open_entries.empty()) {
         slot.mask.apply();
+        if (slot.own_mode)
+            slot.observer->floating_point_mode.load().apply();
+        slot.own_mode.reset();
         slot.restore_early = false;
     }
 }
 
 } // namespace
 
-ArenaObserver::ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned, bool dedicated)
-    : task_scheduler_observer(arena), id(trace::new_id()), constrained(constrained), pinned(pinned),
-      dedicated(dedicated) {
+ArenaObserver::ArenaObserver(tbb::task_arena& arena, Settings settings)
+    : task_scheduler_observer(arena), id(trace::new_id()), mask(std::move(settings.mask)),
+      onetbb_binds(settings.onetbb_binds), dedicated(settings.dedicated),
+      renumbers_slots(settings.renumbers_slots) {
     tsan_release(this);
 }
 
@@ -152,10 +156,35 @@ void ArenaObserver::answer_closing_observers(ThreadContext& thread) noexcept {
     slot->in_hooks = false;
 }
 
+void ArenaObserver::prepare_thread(OccupiedSlot& slot) {
+    if ((slot.sets_mask = is_pinned()) && !onetbb_binds) {
+        slot.outer_mask.read();
+        mask.apply();
+    }
+    FloatingPointMode mode = floating_point_mode.load(std::memory_order_relaxed);
+    if (FloatingPointMode outer = mode.exchange(); outer != mode)
+        slot.outer_mode = outer;
+    if (renumbers_slots && !stopped()) {
+        std::lock_guard lock(mutex_);
+        slot.index = indexes_.take();
+    }
+}
+
+void ArenaObserver::restore_thread(OccupiedSlot& slot) {
+    if (slot.sets_mask && !onetbb_binds)
+        slot.outer_mask.apply();
+    if (slot.outer_mode)
+        slot.outer_mode->exchange();
+    if (renumbers_slots && !stopped()) {
+        std::lock_guard lock(mutex_);
+        indexes_.put(slot.index);
+    }
+}
+
 void ArenaObserver::on_scheduler_entry(bool is_worker) {
     tsan_acquire(this);
     OccupiedSlot& slot = ThreadContext::here().push_slot(*this, is_worker);
-    slot.sets_mask = pinned;
+    prepare_thread(slot);
     ++inside_;
     if (slot.is_unseen)
         return;
@@ -179,9 +208,9 @@ void ArenaObserver::on_scheduler_exit(bool) {
     OccupiedSlot& slot = *thread.slot;
     ArenaObserver& observer = *slot.observer;
     if (slot.mask_saved && !stopped()) {
-        // On a pinned arena oneTBB has already put the outer mask back, and a hook that restores
+        // Where oneTBB binds, it has already put the outer mask back, and a hook that restores
         // what it saw on entry would pin the thread again.
-        if (observer.pinned) {
+        if (observer.is_pinned() && observer.onetbb_binds) {
             slot.mask.read();
             slot.restore_on_leaving = true;
         }
@@ -200,6 +229,7 @@ void ArenaObserver::on_scheduler_exit(bool) {
         ++observer.worker_exits_;
         on_shared_worker_exit();
     }
+    observer.restore_thread(slot);
     thread.pop_slot();
     --observer.inside_;
     if (!forked())

@@ -6,7 +6,9 @@
 // which leaves threads pinned.
 #pragma once
 
+#include "arena/slot_indexes.hpp"
 #include "arena/thread_context.hpp"
+#include "python/lifecycle.hpp"
 #include "python/parker.hpp"
 
 #include <oneapi/tbb/task_scheduler_observer.h>
@@ -17,7 +19,13 @@ class Observer;
 
 class ArenaObserver final : public tbb::task_scheduler_observer {
   public:
-    ArenaObserver(tbb::task_arena& arena, bool constrained, bool pinned, bool dedicated);
+    struct Settings {
+        Affinity mask;     // empty if threads are not pinned
+        bool onetbb_binds; // it has a constraint of oneTBB's own
+        bool dedicated;
+        bool renumbers_slots; // oneTBB has more than the user was told of
+    };
+    ArenaObserver(tbb::task_arena& arena, Settings settings);
     ~ArenaObserver() override;
 
     // Hands this over for deletion once the last thread has left the arena.
@@ -49,17 +57,23 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
     int workers_inside() const { return static_cast<int>(worker_entries_ - worker_exits_); }
     unsigned worker_entries() const { return worker_entries_.load(); }
     int threads_inside() const { return inside_.load(); }
+    // oneTBB skips the binding for a constraint that excludes nothing.
+    bool is_pinned() const { return !mask.empty(); }
+    bool is_constrained() const { return onetbb_binds || is_pinned(); }
 
     const std::uint32_t id;
-    const bool constrained;
-    const bool pinned; // oneTBB skips the binding for a constraint that excludes nothing
-    const bool dedicated;
+    const Affinity mask;
+    const bool onetbb_binds, dedicated, renumbers_slots;
+    // Of the thread that made the arena. An implicit one follows its thread.
+    std::atomic<FloatingPointMode> floating_point_mode{FloatingPointMode::current()};
     WaitList slot_waiters;
     PyObject* weak_arena = nullptr; // the arena's Python object
 
   private:
     void on_scheduler_entry(bool is_worker) override;
     void on_scheduler_exit(bool is_worker) override;
+    void prepare_thread(OccupiedSlot& slot);
+    void restore_thread(OccupiedSlot& slot);
     static void update(OccupiedSlot& slot) noexcept;
     static void make_new_entries(OccupiedSlot& slot) noexcept;
     std::shared_ptr<Subscription> subscription_after(std::uint64_t serial);
@@ -67,9 +81,36 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
     static inline std::atomic<std::uint64_t> epoch_{1};
     std::atomic<int> inside_{0};
     std::atomic<unsigned> worker_entries_{0}, worker_exits_{0};
-    tbb::spin_mutex mutex_; // guards subscriptions_, and changes to last_serial_
+    tbb::spin_mutex mutex_; // guards the next two, and changes to last_serial_
+    SlotIndexes indexes_{0, INT32_MAX};
     std::vector<std::shared_ptr<Subscription>> subscriptions_;
     std::atomic<std::uint64_t> last_serial_{0};
+};
+
+// Gives a task the floating-point mode of its thread's slot. oneTBB sets one of its own for each
+// task and each execute(), and expects to find that again afterwards.
+class FloatingPointScope {
+  public:
+    explicit FloatingPointScope(const ThreadContext& thread) noexcept : slot_(thread.slot) {
+        if (!slot_)
+            return;
+        applied_ = slot_->own_mode.value_or(
+            slot_->observer->floating_point_mode.load(std::memory_order_relaxed));
+        before_ = applied_.exchange();
+    }
+    ~FloatingPointScope() {
+        if (!slot_)
+            return;
+        // A dedicated thread keeps what an initializer sets, as any pool's does.
+        if (FloatingPointMode left = before_.exchange();
+            left != applied_ && !stopped() && slot_->observer->dedicated)
+            slot_->own_mode = left;
+    }
+    FloatingPointScope(const FloatingPointScope&) = delete;
+
+  private:
+    OccupiedSlot* const slot_;
+    FloatingPointMode before_, applied_;
 };
 
 } // namespace pytbbobs

@@ -62,15 +62,6 @@ struct DedicatedThreads::Thread : std::enable_shared_from_this<Thread> {
 
 thread_local DedicatedThreads::Thread* DedicatedThreads::RunningTask::looking = nullptr;
 
-int DedicatedThreads::SlotIndexes::take() {
-    if (freed_.empty())
-        return next_++;
-    auto lowest = std::ranges::min_element(freed_);
-    int index = *lowest;
-    freed_.erase(lowest);
-    return index;
-}
-
 DedicatedThreads::Owner::Owner(std::size_t stack_size)
     : threads_(std::make_shared<DedicatedThreads>(stack_size)) {
     require_running();
@@ -99,9 +90,20 @@ DedicatedThreads::~DedicatedThreads() {
 
 void DedicatedThreads::set_announcer(Ref announce) { announcer = announce.release(); }
 
+std::vector<int> DedicatedThreads::cpus() {
+    std::lock_guard lock(mutex_);
+    return attributes_.cpus.cpus();
+}
+
 void DedicatedThreads::set_arena(Settings settings) {
     std::lock_guard lock(mutex_);
     arena_ = std::move(settings);
+    if (arena_.observer->is_pinned()) {
+        forget_parents_threads();
+        attributes_.cpus = arena_.observer->mask;
+        if (standby_)
+            attributes_.cpus.apply_to(standby_->handle);
+    }
     int workers = arena_.concurrency - arena_.reserved_slots;
     reserved_slots_ = {0, arena_.slots - workers};
     worker_slots_ = {arena_.slots - workers, arena_.slots};
@@ -315,7 +317,7 @@ void DedicatedThreads::forget_parents_threads() {
 }
 
 // Usually there is one already. There is none after a fork, a refusal or end(), and the caller may
-// then be a submitter, so the thread also sets its attributes itself.
+// then be a submitter, so the thread's attributes are also set anew.
 bool DedicatedThreads::start_standby() {
     forget_parents_threads();
     if (standby_)
@@ -324,8 +326,8 @@ bool DedicatedThreads::start_standby() {
         std::erase_if(unjoined_,
                       [](const auto& old) { return !pthread_tryjoin_np(old->handle, nullptr); });
     auto thread = std::make_shared<Thread>(*this);
-    auto started = start_counted_thread(stack_size_, [this, thread] {
-        attributes_.apply();
+    auto started = start_counted_thread(stack_size_, [this, thread, attributes = attributes_] {
+        attributes.apply_all_but_cpus();
         run(*thread);
         auto last_reference = std::move(thread->keeps_owner);
         --live_;
@@ -335,6 +337,7 @@ bool DedicatedThreads::start_standby() {
         return false;
     ++live_; // in time: the thread cannot end before it has been posted to, under the lock
     thread->handle = *started;
+    attributes_.cpus.apply_to(*started);
     unjoined_.push_back(standby_ = std::move(thread));
     return true;
 }

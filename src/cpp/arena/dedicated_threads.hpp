@@ -46,8 +46,8 @@ class DedicatedThreads final : public permits::User,
 
     explicit DedicatedThreads(std::size_t stack_size);
     ~DedicatedThreads();
-    // Those of the arena's creator, which its constraints may replace.
-    std::vector<int> cpus() const { return attributes_.cpus.cpus(); }
+    // Those of the arena's creator, unless its constraints have replaced them.
+    std::vector<int> cpus();
 
     // Called once, before any of the calls below.
     void set_arena(Settings settings);
@@ -99,17 +99,6 @@ class DedicatedThreads final : public permits::User,
 
   private:
     struct Thread;
-    class SlotIndexes {
-      public:
-        SlotIndexes(int first = 0, int end = 0) : next_(first), end_(end) {}
-        bool empty() const { return freed_.empty() && next_ == end_; }
-        int take();
-        void put(int index) { freed_.push_back(index); }
-
-      private:
-        int next_, end_;
-        std::vector<int> freed_;
-    };
 
     void retry() override;
 
@@ -136,7 +125,6 @@ class DedicatedThreads final : public permits::User,
 
     static inline thread_local const DedicatedThreads* this_threads_owner = nullptr;
     const std::size_t stack_size_;
-    const ThreadAttributes attributes_;
     Settings arena_{};
 
     // Tasks that have not started, less the threads that are awake and looking for one.
@@ -147,7 +135,8 @@ class DedicatedThreads final : public permits::User,
     std::atomic<int> live_{0};
     std::atomic<int> spinning_{0};
 
-    std::mutex mutex_;             // guards all below, each Thread's members
+    std::mutex mutex_; // guards all below, each Thread's members
+    ThreadAttributes attributes_;
     std::vector<Thread*> threads_; // past standby, and not ended
     std::vector<Thread*> parked_workers_, parked_helpers_;
     std::shared_ptr<Thread> standby_;

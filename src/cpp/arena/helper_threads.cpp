@@ -48,7 +48,6 @@ class ThreadPool {
 
     void run(Jobs& jobs) {
         set_thread_name("tbb helper");
-        Affinity::of_process().apply(); // its creator may be pinned
         std::unique_lock lock(mutex_);
         for (;; ++jobs.idle_threads) {
             changed_.wait_for(lock, idle_timeout, [&] { return !jobs.arenas.empty() || ending_; });
@@ -58,6 +57,9 @@ class ThreadPool {
             auto arena = std::move(jobs.arenas.front());
             jobs.arenas.pop_front();
             lock.unlock();
+            // Its creator, or its last arena, may have had other CPUs.
+            const ArenaObserver& observer = arena->observer();
+            (observer.is_pinned() ? observer.mask : Affinity::of_process()).apply();
             arena->helpers.serve();
             arena.reset();
             lock.lock();

@@ -59,6 +59,7 @@ struct State {
     }
 
     void apply() {
+        read_topology();
         int by_default = tbb::info::default_concurrency();
         asked = shared ? shared : by_default;
         int allowed = std::min<int>(asked, 1 + workers_that_fit());
@@ -84,9 +85,15 @@ void count_own_threads(int change) {
 
 } // namespace
 
+void set_limits_at_import(int shared, std::size_t stack_size) {
+    require_running();
+    std::lock_guard lock(state.mutex);
+    state.stack.set(stack_size);
+    state.parallelism.set(static_cast<std::size_t>(shared));
+}
+
 void set_limits(Limits limits) {
     require_running();
-    read_topology();
     bool total_changed;
     decltype(state.queue) queued;
     {

@@ -15,6 +15,8 @@ struct Limits {
     std::size_t stack_size = 0;
 };
 void set_limits(Limits limits);
+// Unlike every other call, this has nobody read the process's CPU mask.
+void set_limits_at_import(int shared, std::size_t stack_size);
 // How many more threads the OS would start. oneTBB aborts if it is refused one, so it gets no more.
 void set_threads_left(std::optional<int> threads);
 

@@ -7,13 +7,22 @@ namespace pytbbobs {
 
 // Counting before the test means that await_hooks either sees this call or has prevented it.
 template <class Hooks>
-bool Observer::run_hooks(ObserverEntry& entry, Subscription::State latest, Hooks hooks) {
+bool Observer::run_hooks(OccupiedSlot& slot, ObserverEntry& entry, Subscription::State latest,
+                         Hooks hooks) {
     ++hooks_running_;
     bool allowed = entry.subscription->state.load() <= latest;
     if (allowed) {
         Frame frame(Frame::Kind::hook, no_isolation);
         frame.entry = &entry;
+        if (slot.own_mode)
+            slot.own_mode->exchange();
+        auto before = FloatingPointMode::current();
         hooks();
+        if (auto after = FloatingPointMode::current(); after != before) {
+            slot.outer_mode = slot.outer_mode.value_or(before);
+            bool is_arenas = after == slot.observer->floating_point_mode.load();
+            slot.own_mode = is_arenas ? std::nullopt : std::optional(after);
+        }
     }
     --hooks_running_;
     return allowed;
@@ -24,7 +33,7 @@ void Subscription::enter(std::shared_ptr<Subscription> subscription, OccupiedSlo
     Observer& observer = *self.observer;
     ObserverEntry entry{std::move(subscription)};
     ++self.open_entries;
-    bool entered = observer.run_hooks(entry, State::on, [&] {
+    bool entered = observer.run_hooks(slot, entry, State::on, [&] {
         if (!std::exchange(slot.mask_saved, true))
             slot.mask.read();
         if (observer.wants_first_entry_ && observer.is_first_entry())
@@ -41,7 +50,7 @@ void Subscription::enter(std::shared_ptr<Subscription> subscription, OccupiedSlo
 
 void Subscription::leave(OccupiedSlot& slot, ObserverEntry& entry) noexcept {
     // An entry hook cut short by Ctrl-C has not saved what its exit hook would read.
-    bool exited = !entry.interrupted && observer->run_hooks(entry, State::closing, [&] {
+    bool exited = !entry.interrupted && observer->run_hooks(slot, entry, State::closing, [&] {
         observer->on_scheduler_exit(slot.is_worker);
     });
     if (!exited || entry.failed)

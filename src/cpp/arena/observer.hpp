@@ -63,7 +63,8 @@ class Observer : public tbb::task_scheduler_observer,
     friend struct Subscription;
     bool is_first_entry();
     template <class Hooks>
-    bool run_hooks(ObserverEntry& entry, Subscription::State latest, Hooks hooks);
+    bool run_hooks(OccupiedSlot& slot, ObserverEntry& entry, Subscription::State latest,
+                   Hooks hooks);
 
     tbb::spin_mutex mutex_; // guards the next two
     std::weak_ptr<Subscription> subscription_;

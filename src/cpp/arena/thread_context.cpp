@@ -93,6 +93,7 @@ OccupiedSlot& ThreadContext::push_slot(ArenaObserver& observer, bool is_worker) 
     fresh->is_unseen = unseen_below_slot && fresh->index < *unseen_below_slot;
     if (std::exchange(unseen_below_slot, std::nullopt))
         fresh->is_worker = !fresh->is_unseen;
+    fresh->outer_mode = fresh->own_mode = std::nullopt;
     fresh->epoch = fresh->last_subscription = 0;
     fresh->in_hooks = fresh->mask_saved = fresh->restore_on_leaving = fresh->restore_early = false;
     return *(slot = fresh);

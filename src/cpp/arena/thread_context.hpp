@@ -3,6 +3,7 @@
 
 #include "arena/isolation.hpp"
 #include "platform/affinity.hpp"
+#include "platform/floating_point.hpp"
 #include "python/object.hpp"
 
 #include <oneapi/tbb/spin_mutex.h>
@@ -32,7 +33,7 @@ struct ObserverEntry {
 struct OccupiedSlot {
     ArenaObserver* observer = nullptr;
     OccupiedSlot* outer = nullptr;
-    int index = 0; // in a dedicated arena ours, and otherwise oneTBB's
+    int index = 0; // oneTBB's, unless the arena hands out its own
     bool is_worker = false;
     bool is_unseen = false;
     bool in_hooks = false;
@@ -46,6 +47,10 @@ struct OccupiedSlot {
     Affinity mask; // from before the first hook
 
     bool sets_mask = false; // the arena's constraints pin its threads
+    Affinity outer_mask;    // where we do that, and not oneTBB
+
+    std::optional<FloatingPointMode> outer_mode; // once the arena or a hook has replaced it
+    std::optional<FloatingPointMode> own_mode;   // which a hook has set in place of the arena's
 };
 
 // How many arenas deep the thread is, for a thread that wants to change this one's mask.

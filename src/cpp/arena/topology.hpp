@@ -12,12 +12,15 @@ using Constraints = tbb::task_arena::constraints;
 
 // Has oneTBB and us read the process's CPU mask together, once. This also keeps oneTBB from
 // aborting on a valid id that is used before any topology query.
-inline void read_topology() {
-    [[maybe_unused]] static const Affinity& process = []() -> const Affinity& {
+//
+// Returns the CPUs that tbbbind sees. Those are all threads', and the process's are the main one's.
+inline const Affinity& read_topology() {
+    static const Affinity& seen = []() -> const Affinity& {
         tbb::info::numa_nodes();
         tbb::info::default_concurrency();
-        return Affinity::of_process();
+        return *new Affinity(Affinity::of_all_threads());
     }();
+    return seen;
 }
 
 inline Constraints constraints_of(int numa_id, int core_type, int threads_per_core) {

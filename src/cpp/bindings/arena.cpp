@@ -24,6 +24,7 @@ void bind_info(py::module_& module) {
         return tbb::info::default_concurrency(constraints_of(numa_id, core_type, threads_per_core));
     });
     module.def("process_cpus", [] { return read_topology(), Affinity::of_process().cpus(); });
+    module.def("onetbb_cpus", [] { return read_topology().cpus(); });
     module.def("pinned_cpus", [](int numa_id, int core_type, int threads_per_core) {
         require_running();
         return mask_of(constraints_of(numa_id, core_type, threads_per_core)).cpus();
@@ -36,6 +37,7 @@ void bind_limits(py::module_& module) {
     module.def("set_limits", [](int shared, int total, std::size_t stack) {
         set_limits({shared, total, stack});
     });
+    module.def("set_limits_at_import", set_limits_at_import);
     module.def("set_threads_left", set_threads_left);
     module.def("thread_limit", [] { return require_running(), thread_limit(); });
     module.def("stack_size", [] { return require_running(), stack_size(); });
@@ -48,7 +50,11 @@ void bind_limits(py::module_& module) {
 }
 
 void bind_dedicated_threads(py::module_& module) {
-    py::class_<DedicatedThreads::Owner>(module, "DedicatedThreads").def(py::init<std::size_t>());
+    py::class_<DedicatedThreads::Owner>(module, "DedicatedThreads")
+        .def(py::init([](std::size_t stack_size) {
+            return read_topology(), DedicatedThreads::Owner(stack_size);
+        }))
+        .def("cpus", [](const DedicatedThreads::Owner& owner) { return owner.get()->cpus(); });
     module.def("set_thread_announcer", DedicatedThreads::set_announcer);
     module.def("set_thread_name", set_thread_name);
 }
@@ -79,7 +85,7 @@ void bind_arena_class(py::module_& module) {
             return prepare_for_new_arena(), std::make_shared<Arena>(concurrency);
         }))
         .def(py::init([](int numa_id, int core_type, int threads_per_core, int concurrency,
-                         int reserved, int priority, bool fast_leave, bool pinned,
+                         int reserved, int priority, bool fast_leave, std::vector<int> cpus,
                          DedicatedThreads::Owner* threads, std::string thread_name) {
             using Priority = tbb::task_arena::priority;
             constexpr Priority priorities[] = {Priority::low, Priority::normal, Priority::high};
@@ -87,7 +93,7 @@ void bind_arena_class(py::module_& module) {
             auto constraints = constraints_of(numa_id, core_type, threads_per_core);
             return std::make_shared<Arena>(
                 ArenaSettings{constraints.set_max_concurrency(concurrency), reserved,
-                              priorities[priority], fast_leave, pinned, thread_name},
+                              priorities[priority], fast_leave, Affinity(cpus), thread_name},
                 threads ? std::optional(std::move(*threads)) : std::nullopt);
         }))
         .def("publish",
@@ -106,7 +112,7 @@ void bind_arena_class(py::module_& module) {
                  if (arena.dedicated() && !stopped())
                      arena.dedicated()->end();
              })
-        .def("inherited_cpus",
+        .def("dedicated_cpus",
              [](const Arena& arena) {
                  return arena.dedicated() ? std::optional(arena.dedicated()->cpus()) : std::nullopt;
              })

@@ -156,7 +156,7 @@ bool Graph::is_misplaced() const {
     const Frame* frame = thread.frame;
     while (frame && frame->kind == Frame::Kind::isolate)
         frame = frame->outer;
-    return frame && frame->kind == Frame::Kind::execute && thread.slot->observer->constrained;
+    return frame && frame->kind == Frame::Kind::execute && thread.slot->observer->is_constrained();
 }
 
 void Graph::on_task_created() noexcept {

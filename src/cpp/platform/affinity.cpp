@@ -1,14 +1,16 @@
 #include "platform/affinity.hpp"
 
+#include <dirent.h>
 #include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
+#include <cstdlib>
 
 namespace pytbbobs {
 
 Affinity::Affinity(const std::vector<int>& cpus)
-    : sets_(static_cast<std::size_t>(std::ranges::max(cpus) / CPU_SETSIZE + 1)) {
+    : sets_(cpus.empty() ? 0 : static_cast<std::size_t>(std::ranges::max(cpus) / CPU_SETSIZE + 1)) {
     for (int cpu : cpus)
         CPU_SET_S(cpu, bytes(), sets_.data());
 }
@@ -31,6 +33,18 @@ const Affinity& Affinity::of_process() {
     // Never destroyed: threads left behind at exit still use it.
     static const Affinity& process = *new Affinity(of_thread(getpid()));
     return process;
+}
+
+Affinity Affinity::of_all_threads() {
+    Affinity all = of_process(), each = all;
+    if (DIR* threads = opendir("/proc/self/task")) {
+        while (const dirent* entry = readdir(threads)) {
+            each.read(std::atoi(entry->d_name));
+            CPU_OR_S(all.bytes(), all.sets_.data(), all.sets_.data(), each.sets_.data());
+        }
+        closedir(threads);
+    }
+    return all;
 }
 
 std::vector<int> Affinity::cpus() const {

@@ -48,8 +48,7 @@ ThreadAttributes ThreadAttributes::of_this_thread(Affinity cpus) {
     return attributes;
 }
 
-void ThreadAttributes::apply() const {
-    cpus.apply();
+void ThreadAttributes::apply_all_but_cpus() const {
     pthread_sigmask(SIG_SETMASK, &blocked_signals, nullptr);
     setpriority(PRIO_PROCESS, 0, niceness);
 }

@@ -21,7 +21,7 @@ inline void set_thread_name(const char* name) { pthread_setname_np(pthread_self(
 struct ThreadAttributes {
     static ThreadAttributes of_this_thread(Affinity cpus);
     // An unprivileged thread cannot lower its niceness, so that part may have no effect.
-    void apply() const;
+    void apply_all_but_cpus() const;
 
     Affinity cpus;
     sigset_t blocked_signals;

@@ -20,6 +20,7 @@ class ExecuteCall {
     void run(Detached& detached_caller) {
         bool direct = caller.is_current_at(caller_frame_);
         Frame frame(Frame::Kind::execute, isolation_);
+        FloatingPointScope mode(frame.thread);
         ArenaObserver::sync_observers(frame.thread);
         // Leaving an arena does not block, so the call and the exit hooks share one hold of the
         // GIL.
@@ -127,6 +128,7 @@ class DelegatedCall final : public Work {
 Ref execute(Arena& arena, PyObject* callable, PyObject* args, PyObject* kwargs) {
     require_running();
     Arena::ReentryCheck reentry(arena);
+    arena.follow_owners_mode(ThreadContext::here());
     // oneTBB's own wait for a slot answers no signal.
     if (ThreadContext::here().is_in(arena.observer()) ||
         (arena.admits_callers() && !(on_main_thread() && arena.is_full()))) {

@@ -41,6 +41,7 @@ template <class Body> struct CountedTask {
             return set_aside(frame);
         Work::Running running(work);
         ++frame.thread.tasks_run;
+        FloatingPointScope mode(frame.thread);
         ArenaObserver::sync_observers(frame.thread);
         stop_unwinding([&] { body(python); });
         if (!threads && !stopped())

@@ -6,6 +6,7 @@ namespace pytbbobs {
 
 void Work::note_isolation(const Arena& arena, bool was_idle) noexcept {
     ThreadContext& thread = ThreadContext::here();
+    arena.follow_owners_mode(thread);
     IsolationTag isolation = thread.is_in(arena.observer()) ? thread.isolation() : no_isolation;
     if (isolation_.load() != isolation)
         isolation_ = was_idle ? isolation : no_isolation;

@@ -9,8 +9,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, Literal, ParamSpec, TypeVar
 
 from pytbbobs import _core
-from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints, automatic, concurrency_of
+from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints, automatic
 from pytbbobs._arenas.limits import limits
+from pytbbobs._arenas.placement import concurrency_of, cpus_of, numa_nodes, placement_of
 from pytbbobs._arenas.state import (
     PRIORITIES,
     ArenaState,
@@ -19,7 +20,7 @@ from pytbbobs._arenas.state import (
     new_threads,
 )
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
-from pytbbobs._runtime import checks, green_threads
+from pytbbobs._runtime import checks, cpu_lists, green_threads
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 
@@ -141,6 +142,18 @@ class TaskArena(HasState):
         return dataclasses.replace(self._pytbbobs.settings.constraints)
 
     @property
+    def cpus(self) -> frozenset[int]:
+        """The CPUs that the arena's threads may use. Does not initialise the arena."""
+        handle = self._pytbbobs
+        with handle.lock:
+            if state := handle.state:
+                return state.cpus.allowed
+            constraints = handle.settings.constraints
+            if handle.threads and not placement_of(constraints).is_pinned():
+                return frozenset(handle.threads.cpus())
+            return frozenset(cpus_of(constraints))
+
+    @property
     def name(self) -> str | None:
         """The name that traces show, and that a dedicated arena's threads carry."""
         return self._pytbbobs.settings.name
@@ -187,6 +200,7 @@ class TaskArena(HasState):
         shown = [] if settings.name is None else [repr(settings.name)]
         fields = dataclasses.asdict(settings.constraints)
         fields["max_concurrency"] = settings.concurrency
+        fields["cpus"] = cpu_lists.text(fields["cpus"] or ()) or automatic
         shown += [f"{name}={value}" for name, value in fields.items() if value != automatic]
         shown += [f"reserved_slots={settings.reserved_slots}"]
         shown += ["dedicated"] * settings.dedicated
@@ -265,19 +279,30 @@ def enqueue_in(
 def create_numa_task_arenas(
     constraints: Constraints | None = None, reserved_slots: int = 0, *, dedicated: bool = False
 ) -> list[TaskArena]:
-    """One uninitialised arena for each NUMA node, each with the other constraints given."""
+    """One uninitialised arena for each NUMA node, each with the other constraints given.
+
+    A node on which `cpus` or `core_type` leaves no CPU gets no arena.
+    """
     if constraints is None:
         constraints = Constraints()
     if not isinstance(constraints, Constraints):
         raise TypeError(f"constraints must be Constraints or None, not {constraints!r}")
-    if constraints.numa_id != automatic:
-        raise ValueError("numa_id must be automatic (-1) here, since each arena gets its own")
+    for field in ("numa_id", "os_numa_id"):
+        if getattr(constraints, field) != automatic:
+            raise ValueError(f"{field} must be automatic (-1) here, since each arena gets its own")
+    concurrency_of(constraints)
     # Without tbbbind the list is [-1]; asking for node 0 then gives the error that says so.
+    each_node = [dataclasses.replace(constraints, numa_id=max(node, 0)) for node in numa_nodes()]
     return [
-        TaskArena(
-            dataclasses.replace(constraints, numa_id=max(node, 0)),
-            reserved_slots,
-            dedicated=dedicated,
-        )
-        for node in _core.numa_nodes()
+        TaskArena(each, reserved_slots, dedicated=dedicated)
+        for each in each_node
+        if len(each_node) == 1 or _leaves_a_cpu(each)
     ]
+
+
+def _leaves_a_cpu(constraints: Constraints) -> bool:
+    try:
+        placement_of(constraints)
+    except ValueError:
+        return False
+    return True

@@ -59,7 +59,7 @@ class GlobalControl(HasState):
     def active_value(name: Literal["max_allowed_parallelism", "thread_stack_size"]) -> int:
         """The value now in force."""
         checks.one_of("name", name, ("max_allowed_parallelism", "thread_stack_size"))
-        return _core.stack_size() if name == "thread_stack_size" else _core.thread_limit()
+        return _core.stack_size() if name == "thread_stack_size" else limits.thread_limit()
 
     def close(self) -> None:
         """Withdraws the limits."""

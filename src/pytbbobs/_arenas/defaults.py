@@ -22,6 +22,12 @@ _PYTHON_CPU_COUNT = _count(
 )
 
 
+def limit_at_import() -> int:
+    """What the environment allows other users of oneTBB until our first use; 0 for no limit."""
+    asked = min(filter(None, (_NUM_THREADS, _PYTHON_CPU_COUNT)), default=0)
+    return asked if asked < len(os.sched_getaffinity(0)) else 0
+
+
 @functools.cache
 def default_and_cause() -> tuple[int, str]:
     counts = [

@@ -6,6 +6,7 @@ import sys
 from typing import Any
 
 from pytbbobs import _core
+from pytbbobs._arenas import placement
 from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.limits import limits
 from pytbbobs._runtime.loader import loaded_libraries
@@ -26,7 +27,7 @@ class Diagnostics(dict[str, Any]):
 @public
 def diagnostics() -> dict[str, Any]:
     """The versions, libraries, topology and limits in force. Prints as a table."""
-    numa_nodes = _core.numa_nodes()  # makes oneTBB load tbbbind
+    numa_nodes = placement.numa_nodes()  # makes oneTBB load tbbbind
     libraries = loaded_libraries("libtbb.so") + loaded_libraries("libtbb_debug.so")
     return Diagnostics(
         pytbbobs=__version__,
@@ -37,9 +38,9 @@ def diagnostics() -> dict[str, Any]:
         libtbb=", ".join(libraries),
         tbbbind=", ".join(loaded_libraries("libtbbbind")) or None,
         numa_nodes=numa_nodes,
-        core_types=_core.core_types(),
+        core_types=placement.core_types(),
         allowed_cpus=_core.process_cpus(),
         default_concurrency=default_limit(),
-        thread_limit=_core.thread_limit(),
+        thread_limit=limits.thread_limit(),
         thread_limit_set_by=limits.cause(),
     )

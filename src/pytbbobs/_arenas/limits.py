@@ -5,7 +5,7 @@ import threading
 import time
 
 from pytbbobs import _core
-from pytbbobs._arenas.defaults import default_and_cause, default_limit
+from pytbbobs._arenas.defaults import default_and_cause, default_limit, limit_at_import
 from pytbbobs._runtime import checks, os_limits, registry
 from pytbbobs._runtime.loader import loaded_libraries
 from pytbbobs._runtime.publishing import public
@@ -43,7 +43,17 @@ class _Limits:
         self._shared = self._changes = 0
         self._os_reading: tuple[object, float, str] = (None, 0.0, "")
         self.scheduler_started = False
-        self._apply()
+        _core.set_limits_at_import(limit_at_import(), _DEFAULT_STACK)
+
+    def start(self) -> None:
+        """At first use, which is when the process's CPUs are read."""
+        if not self._shared:
+            with self._lock:
+                self._apply()
+
+    def thread_limit(self) -> int:
+        self.start()
+        return _core.thread_limit()
 
     def add(self, request: Request) -> None:
         with self._lock:
@@ -112,7 +122,7 @@ class _Limits:
 
     def cause(self) -> str:
         """What sets the thread limit now."""
-        limit = _core.thread_limit()
+        limit = self.thread_limit()
         if _core.limited_by_os():
             return self._os_reading[2] or "the system, which refused a thread"
         if limit != self._shared:

@@ -7,10 +7,11 @@ from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 from pytbbobs import _core
+from pytbbobs._arenas import topology
 from pytbbobs._arenas.arena import TaskArena, check_arena, state_or_current
-from pytbbobs._arenas.constraints import cpus_of, placement_of
+from pytbbobs._arenas.placement import check_cpus
 from pytbbobs._arenas.state import ArenaState
-from pytbbobs._runtime import checks
+from pytbbobs._runtime import checks, cpu_lists
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState, missing_super_init
 
@@ -63,6 +64,7 @@ class _ObserverState:
         self.core.disable()
         if arena := self._observed and self._observed():
             arena.observers.pop(self.core, None)
+            arena.cpus.set_pinning(self.core, None)
 
 
 class _Observing(HasState, metaclass=_ObserverType):
@@ -144,32 +146,33 @@ def _find_overrides(observer: Any, observed: ArenaState) -> None:
 class PinningObserver(_Observing):
     """Pins threads while they are in the arena, and restores them after, without the GIL.
 
-    `cpus` defaults to all that the arena may use. With `per_slot`, the thread in slot `i` gets
-    `cpus[i % len(cpus)]`; without, every thread gets them all. It is off until `observe()`.
+    With `per_slot`, the thread in slot `i` gets `cpus[i % len(cpus)]`; without, every thread gets
+    them all. `cpus` defaults to all that the arena may use, with one from each core before any SMT
+    sibling. The observer is off until `observe()`.
     """
 
     def __init__(
-        self, arena: TaskArena, cpus: Iterable[int] | None = None, per_slot: bool = True
+        self, arena: TaskArena, cpus: Iterable[int] | str | None = None, per_slot: bool = True
     ) -> None:
         if not isinstance(arena, TaskArena):
             raise TypeError(f"arena must be a TaskArena, not {arena!r}")
-        chosen = None if cpus is None else [checks.integer("a CPU", cpu) for cpu in cpus]
-        _cpus_among(chosen, cpus_of(placement_of(arena.constraints)))
+        chosen = None if cpus is None else cpu_lists.parse("cpus", cpus)
+        if chosen is not None:
+            check_cpus(chosen, arena.cpus, "this arena")
         core = _core.PinningObserver()
 
         def set_masks(observer: object, observed: ArenaState) -> None:
-            cpus = _cpus_among(chosen, observed.cpus)
+            cpus = chosen or _whole_cores_first(observed.cpus.allowed)
+            check_cpus(cpus, observed.cpus.allowed, "this arena")
             core.set_masks([[cpu] for cpu in cpus] if per_slot else [cpus])
+            observed.cpus.set_pinning(core, cpus)
 
         self._pytbbobs = _ObserverState(core, arena, set_masks)
 
 
-def _cpus_among(chosen: list[int] | None, allowed: tuple[int, ...]) -> list[int]:
-    if chosen is None:
-        return list(allowed)
-    if not chosen or not set(chosen) <= set(allowed):
-        raise ValueError(
-            f"cpus must be one or more of {list(allowed)}, the CPUs that this arena may use, "
-            f"not {chosen}"
-        )
-    return chosen
+def _whole_cores_first(cpus: frozenset[int]) -> list[int]:
+    try:
+        ranks = topology.sibling_ranks(cpus)
+    except ImportError:  # pinning works without hwloc
+        return sorted(cpus)
+    return sorted(ranks, key=ranks.__getitem__)

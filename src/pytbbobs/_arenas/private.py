@@ -4,8 +4,9 @@ import dataclasses
 
 from pytbbobs import _core
 from pytbbobs._arenas.arena import TaskArena, activate
-from pytbbobs._arenas.constraints import Constraints, automatic, concurrency_of
+from pytbbobs._arenas.constraints import Constraints, automatic
 from pytbbobs._arenas.limits import ConcurrencyWarning
+from pytbbobs._arenas.placement import concurrency_of
 from pytbbobs._arenas.state import ArenaState, Settings
 from pytbbobs._runtime import checks
 

@@ -6,9 +6,11 @@ import weakref
 from typing import Any, NamedTuple
 
 from pytbbobs import _core
-from pytbbobs._arenas.constraints import ANYWHERE, Constraints, cpus_of, is_pinned, placement_of
+from pytbbobs._arenas.arena_cpus import ArenaCpus
+from pytbbobs._arenas.constraints import Constraints
 from pytbbobs._arenas.defaults import default_limit
 from pytbbobs._arenas.limits import limits
+from pytbbobs._arenas.placement import cpus_of, placement_of
 from pytbbobs._runtime import green_threads, registry
 from pytbbobs._runtime import threads as _threads  # noqa: F401  (it announces new threads)
 
@@ -47,10 +49,11 @@ class ArenaState(_core.Arena):
         A dedicated arena takes over `threads`, if they were made earlier.
         """
         green_threads.refuse()
+        limits.start()
         if settings is None:
             super().__init__(default_limit())
             settings = Settings(Constraints(), self.concurrency, self.reserved_slots)
-            self.cpus = cpus_of(ANYWHERE)
+            self.cpus = ArenaCpus(_core.process_cpus())
         else:
             self._create(settings, threads or (new_threads() if settings.dedicated else None))
         self.settings = settings
@@ -63,21 +66,19 @@ class ArenaState(_core.Arena):
 
     def _create(self, settings: Settings, threads: _core.DedicatedThreads | None) -> None:
         placement = placement_of(settings.constraints)
-        pinned = is_pinned(placement)
-        self.cpus = cpus_of(placement)
+        pinned, cpus = placement.is_pinned(), cpus_of(settings.constraints)
         prefix = settings.thread_name_prefix or settings.name or f"TaskArena-{next(_unnamed)}"
         super().__init__(
-            *placement,
+            *placement[:3],
             settings.concurrency,
             settings.reserved_slots,
             PRIORITIES.index(settings.priority),
             settings.leave_policy == "fast",
-            pinned,
+            cpus if pinned else (),
             threads,
             prefix.encode(errors="surrogatepass"),
         )
-        if threads and not pinned:
-            self.cpus = tuple(self.inherited_cpus() or ())
+        self.cpus = ArenaCpus(self.dedicated_cpus() or cpus)
 
     def count_workers(self, workers: int) -> None:
         """Says how many threads a dedicated arena may ask of a GlobalControl."""
@@ -105,7 +106,7 @@ class ArenaState(_core.Arena):
             "reserved_slots": self.reserved_slots,
             "explicit": self.explicit,
             "thread_limit": _core.thread_limit(),
-            "cpus": list(self.cpus),
+            "cpus": sorted(self.cpus.allowed),
         }
 
 

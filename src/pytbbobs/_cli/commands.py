@@ -48,6 +48,13 @@ def _or_one_line(action: Callable[[], object]) -> None:
         sys.exit(128 + signal.SIGINT)
 
 
+def _print_topology() -> None:
+    try:
+        print(tbb.info.topology())
+    except (ImportError, OSError) as error:  # the rest is still worth having
+        print(error)
+
+
 def _report(path: Path, page: Path | None) -> None:
     trace = tbb.Trace.load(path)
     if page and page.exists() and page.samefile(path):
@@ -73,7 +80,8 @@ def _start_trace(script: Path, out: Path, max_events: int) -> None:
 def main() -> None:
     options = _parser().parse_args()
     if options.command == "info":
-        print(tbb.diagnostics())
+        print(tbb.diagnostics(), end="\n\n")
+        _print_topology()
     elif options.command == "demo":
         signal.signal(
             signal.SIGTERM, signal.default_int_handler

@@ -11,8 +11,9 @@ from typing import Any
 from distributed.threadpoolexecutor import ThreadPoolExecutor
 
 from pytbbobs._arenas.arena import TaskArena, public_arena
-from pytbbobs._arenas.constraints import Constraints, concurrency_of
+from pytbbobs._arenas.constraints import Constraints
 from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
+from pytbbobs._arenas.placement import concurrency_of
 from pytbbobs._arenas.state import ArenaState, Settings
 
 Observer = TaskSchedulerObserver | PinningObserver

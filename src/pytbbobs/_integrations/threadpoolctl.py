@@ -49,7 +49,7 @@ def _collect_unending() -> None:
 
 
 def _read() -> _Reading:
-    reading = _Reading(_core.thread_limit())
+    reading = _Reading(limits.thread_limit())
     with _lock:
         _collect_unending()
         reading.block = _Block()

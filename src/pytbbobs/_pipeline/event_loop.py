@@ -5,9 +5,10 @@ import collections
 import contextvars
 import threading
 from _queue import SimpleQueue  # gevent patches the one in `queue`
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterable, Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
+from pytbbobs._arenas.arena_cpus import ArenaCpus, keeping_to
 from pytbbobs._runtime.failures import add_note
 from pytbbobs._runtime.loops import AsyncioLoop, Loop
 
@@ -15,8 +16,8 @@ from pytbbobs._runtime.loops import AsyncioLoop, Loop
 class EventLoop:
     loop: Loop
 
-    def __init__(self) -> None:
-        self.closed = False
+    def __init__(self, cpus: Sequence[ArenaCpus]) -> None:
+        self.closed, self._cpus = False, cpus
         self._stop = asyncio.Event()
         self.thread: threading.Thread | None = None
 
@@ -40,7 +41,7 @@ class EventLoop:
             return refusals.put(exception)
         self.loop = AsyncioLoop(own)
         refusals.put(None)
-        with asyncio.Runner(loop_factory=lambda: own) as runner:
+        with keeping_to(self._cpus), asyncio.Runner(loop_factory=lambda: own) as runner:
             if not self.closed:  # as it may be, after Ctrl-C
                 runner.run(self._stop.wait())
 

@@ -4,10 +4,11 @@ import contextvars
 import functools
 import threading
 from _queue import SimpleQueue  # gevent patches the one in `queue`
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Generator, Iterable, Iterator, Sequence
 from typing import Any
 
 from pytbbobs import _core
+from pytbbobs._arenas.arena_cpus import ArenaCpus, keeping_to
 from pytbbobs._pipeline.segment import Segment
 
 
@@ -24,6 +25,7 @@ class Reader:
         segment: Segment,
         source: Iterable[Any],
         variables: contextvars.Context,
+        cpus: Sequence[ArenaCpus],
     ) -> None:
         self._segment, self._variables = segment, variables.copy()
         self._source: Iterable[Any] | None = source
@@ -32,7 +34,7 @@ class Reader:
         self._resume = functools.partial(turns.put, self)
         graph.keep(self._resume)
         self.thread = threading.Thread(
-            target=_serve, args=(turns,), name="pipeline source", daemon=True
+            target=_serve, args=(turns, cpus), name="pipeline source", daemon=True
         )
 
     def start(self) -> None:
@@ -65,6 +67,7 @@ class Reader:
         return not ended
 
 
-def _serve(turns: "SimpleQueue[Reader]") -> None:
-    while turns.get().take_turn():
-        pass
+def _serve(turns: "SimpleQueue[Reader]", cpus: Sequence[ArenaCpus]) -> None:
+    with keeping_to(cpus):
+        while turns.get().take_turn():
+            pass

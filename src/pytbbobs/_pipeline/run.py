@@ -69,7 +69,7 @@ class Run:
         if isinstance(plan.source, AsyncIterable) or any(s.is_async for s in plan.stages):
             from pytbbobs._pipeline import event_loop
 
-            self._loop = event_loop.EventLoop()
+            self._loop = event_loop.EventLoop([arena.cpus])
         self._segments = self._build(default)
         self._reader: threading.Thread | None = None
         self._held: list[object] = []  # helper threads, until the graph is idle
@@ -174,7 +174,9 @@ class Run:
             elif type(source) in (list, tuple, range):
                 starter(first.input, source)()
             else:
-                reader = Reader(self._graph.core, first, source, plan.variables)
+                reader = Reader(
+                    self._graph.core, first, source, plan.variables, [self._graph.arena.cpus]
+                )
                 self._reader = reader.thread
                 reader.start()
 

@@ -1,0 +1,137 @@
+"""The machine's nodes, caches, cores and CPUs, with oneTBB's numbers beside the OS's."""
+
+import collections
+import functools
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import NamedTuple
+
+from pytbbobs import _core
+from pytbbobs._arenas import hwloc
+from pytbbobs._runtime import checks, cpu_lists, formatting
+from pytbbobs._runtime.subclassing import HasState
+
+_LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20  # what Linux assumes where the firmware is silent
+
+
+class Cpu(NamedTuple):
+    """One logical CPU.
+
+    Attributes:
+        id: The OS's number, as in `taskset` and `Constraints(cpus=)`.
+        core: Its core's number in the whole machine. SMT siblings have the same one.
+        numa_id: Its NUMA node, as oneTBB counts.
+        os_numa_id: The same node, as `numactl` and /sys count.
+        core_type: One of `info.core_types()`.
+        l3: The number of its level 3 cache in the whole machine, or None if it has none.
+    """
+
+    id: int
+    core: int
+    numa_id: int
+    os_numa_id: int
+    core_type: int
+    l3: int | None
+
+
+@functools.cache
+def whole_machine() -> hwloc.Machine:
+    return hwloc.read(None)
+
+
+@functools.cache
+def onetbb_machine() -> hwloc.Machine:
+    return hwloc.read(_core.onetbb_cpus())
+
+
+def _index_by_cpu(parts: Iterable[frozenset[int]]) -> dict[int, int]:
+    """A CPU can be local to several nodes. The one with the fewest CPUs is its ordinary memory."""
+    largest_first = sorted(enumerate(parts), key=lambda pair: (len(pair[1]), pair[0]), reverse=True)
+    return {cpu: index for index, cpus in largest_first for cpu in cpus}
+
+
+@functools.cache
+def _every_cpu() -> dict[int, Cpu]:
+    """oneTBB's numbers are -1 for those that it cannot see."""
+    whole, seen = whole_machine(), onetbb_machine()
+    cores, caches = _index_by_cpu(whole.cores), _index_by_cpu(whole.l3_caches)
+    nodes, os_ids = _index_by_cpu(whole.nodes.values()), list(whole.nodes)
+    kinds = _index_by_cpu(seen.core_types if _core.core_types() != [-1] else [])
+    numa_ids = {os_id: i for i, os_id in enumerate(seen.nodes) if i in _core.numa_nodes()}
+    return {
+        cpu: Cpu(
+            cpu,
+            cores.get(cpu, len(whole.cores) + cpu),
+            numa_ids.get(os_ids[nodes[cpu]], -1),
+            os_ids[nodes[cpu]],
+            kinds.get(cpu, -1),
+            caches.get(cpu),
+        )
+        for cpu in sorted(whole.cpus)
+    }
+
+
+def sibling_ranks(cpus: Iterable[int]) -> dict[int, int]:
+    """0 for the first of these CPUs on each core, 1 for the second, and so on."""
+    cores = _index_by_cpu(whole_machine().cores)
+    counts: dict[int, Iterator[int]] = collections.defaultdict(itertools.count)
+    return {cpu: next(counts[cores[cpu]]) if cpu in cores else 0 for cpu in sorted(cpus)}
+
+
+class Topology(HasState):
+    """What `info.topology()` gives. Prints as a table, with a line for each core."""
+
+    def __init__(self) -> None:
+        seen = onetbb_machine()
+        allowed = seen.cpus & set(_core.process_cpus()) if seen.is_this_system else seen.cpus
+        self._pytbbobs = tuple(cpu for cpu in _every_cpu().values() if cpu.id in allowed)
+
+    @property
+    def cpus(self) -> tuple[Cpu, ...]:
+        """Those that the process may use, in the order of their ids."""
+        return self._pytbbobs
+
+    def distance(self, a: int | Cpu, b: int | Cpu) -> int:
+        """The firmware's estimate of what memory on node `b` costs from node `a`. Local is 10.
+
+        Each is an `os_numa_id`, or a `Cpu`. Raises ValueError for a node that does not exist.
+        """
+        a, b = (each.os_numa_id if isinstance(each, Cpu) else each for each in (a, b))
+        for node in (a, b):
+            checks.one_of("an os_numa_id", node, sorted(whole_machine().nodes))
+        assumed = _LOCAL_DISTANCE if a == b else _REMOTE_DISTANCE
+        return whole_machine().distances.get((a, b), assumed)
+
+    def __repr__(self) -> str:
+        header = ["os_numa_id", "numa_id", "L3", "core", "core_type", "CPUs", "may use"]
+        parts = [formatting.table(header, list(self._rows()))]
+        nodes = sorted(whole_machine().nodes)
+        if len(nodes) > 1:
+            rows = [[str(a), *(str(self.distance(a, b)) for b in nodes)] for a in nodes]
+            parts.append(formatting.table(["distance", *map(str, nodes)], rows))
+        return "\n\n".join(parts)
+
+    def _rows(self) -> Iterator[list[str]]:
+        """A node and a cache are named only on their first lines, so that the table is a tree."""
+        allowed = set(self.cpus)
+        in_order = sorted(_every_cpu().values(), key=lambda cpu: (cpu.os_numa_id, cpu.core))
+        previous = None
+        for _, group in itertools.groupby(in_order, lambda cpu: cpu.core):
+            siblings = list(group)
+            usable = [cpu for cpu in siblings if cpu in allowed]
+            first = (usable or siblings)[0]
+            new_node = not previous or previous.os_numa_id != first.os_numa_id
+            new_cache = not previous or new_node or previous.l3 != first.l3
+            yield [
+                _shown(first.os_numa_id) * new_node,
+                _shown(first.numa_id) * new_node,
+                _shown(first.l3) * new_cache,
+                *map(_shown, (first.core, first.core_type)),
+                cpu_lists.text(cpu.id for cpu in siblings),
+                cpu_lists.text(cpu.id for cpu in usable) or "none",
+            ]
+            previous = first
+
+
+def _shown(number: int | None) -> str:
+    return "-" if number is None or number < 0 else str(number)
