@@ -17,6 +17,9 @@ file(GLOB_RECURSE sources CONFIGURE_DEPENDS src/cpp/*.cpp)
 python_add_library(_core MODULE WITH_SOABI ${sources})
 target_include_directories(_core PRIVATE src/cpp)
 target_link_libraries(_core PRIVATE pybind11::headers TBB::tbb)
+# Parsing these is most of each file's time.
+target_precompile_headers(_core PRIVATE <Python.h> <oneapi/tbb/flow_graph.h>
+  <oneapi/tbb/task_arena.h> <condition_variable> <deque> <functional> <map> <optional> <thread>)
 target_compile_features(_core PRIVATE cxx_std_20)
 target_compile_options(_core PRIVATE -Wall -Wextra -Wno-missing-field-initializers -fno-plt)
 set_target_properties(_core PROPERTIES

@@ -100,7 +100,7 @@ std::shared_ptr<Subscription> ArenaObserver::subscription_after(std::uint64_t se
     return nullptr;
 }
 
-void ArenaObserver::update(OccupiedSlot& slot) noexcept {
+[[gnu::noinline]] void ArenaObserver::update(OccupiedSlot& slot) noexcept {
     if (slot.in_hooks || stopped())
         return;
     slot.epoch = epoch_.load();

@@ -25,6 +25,12 @@ pthread_key_t context_key() {
     return key;
 }
 
+[[gnu::noinline]] ThreadContext& make_context() {
+    own_context = new ThreadContext;
+    pthread_setspecific(context_key(), own_context);
+    return *own_context;
+}
+
 Work* enclosing_work_of(const Frame* frame) {
     for (; frame; frame = frame->outer) {
         if (frame->work)
@@ -70,13 +76,7 @@ Caller::Caller(const Frame* frame, const OccupiedSlot* slot)
     }
 }
 
-ThreadContext& ThreadContext::here() {
-    if (!own_context) {
-        own_context = new ThreadContext;
-        pthread_setspecific(context_key(), own_context);
-    }
-    return *own_context;
-}
+ThreadContext& ThreadContext::here() { return own_context ? *own_context : make_context(); }
 
 ThreadContext::~ThreadContext() {
     while (unused_)

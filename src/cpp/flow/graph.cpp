@@ -226,7 +226,7 @@ Graph::RunningBodies::~RunningBodies() {
 Graph::Deferral::Deferral(Graph& graph, BodyRunner* runner)
     : graph_(graph), runner_(runner), outer_(std::exchange(innermost_deferral, this)) {}
 
-Graph::Deferral::~Deferral() {
+[[gnu::noinline]] Graph::Deferral::~Deferral() {
     while (!actions_.empty())
         for (auto& action : std::exchange(actions_, {}))
             action();
@@ -244,7 +244,8 @@ BodyRunner* Graph::Deferral::runner_of(const Graph& graph) {
 }
 
 // A body's task holds the graph already, so its calls leave that shared count alone.
-Graph::Call::Call(Graph& graph) : graph_(graph), holds_(innermost_running != &graph) {
+[[gnu::noinline]] Graph::Call::Call(Graph& graph)
+    : graph_(graph), holds_(innermost_running != &graph) {
     require_running();
     // Holding first means that a reset either sees this call or is seen by it.
     bool was_idle = holds_ && graph.hold();
@@ -254,7 +255,7 @@ Graph::Call::Call(Graph& graph) : graph_(graph), holds_(innermost_running != &gr
     deferral_.emplace(graph);
 }
 
-Graph::Call::~Call() {
+[[gnu::noinline]] Graph::Call::~Call() {
     deferral_.reset();
     if (MessageShard& own = graph_.store.local(); own.has_released()) {
         Frame frame(Frame::Kind::task, ThreadContext::here().isolation(), &graph_);

@@ -46,7 +46,7 @@ void Node::count_queued(std::int64_t change) {
         {.kind = trace::Kind::depth, .node = id, .value = static_cast<std::int32_t>(queued)});
 }
 
-void Input::reoffer_refused() {
+[[gnu::noinline]] void Input::reoffer_refused() {
     if (!has_refused_.load())
         return;
     ++times_freed_;

@@ -18,7 +18,7 @@ struct Use {
 
 } // namespace
 
-unsigned assign_thread_number() noexcept {
+[[gnu::noinline]] unsigned assign_thread_number() noexcept {
     static thread_local Use use;
     auto number = static_cast<unsigned>(&use.count - users.data());
     for (unsigned seen = used; seen <= number && !used.compare_exchange_weak(seen, number + 1);) {

@@ -33,14 +33,7 @@ template <class Value> class PerThread {
     template <class... Arguments> Value& local(Arguments&... arguments) {
         auto& entry = values_[thread_number()];
         Padded* value = entry.load(std::memory_order_acquire);
-        if (!value) [[unlikely]] {
-            auto* made = new Padded{Value(arguments...)};
-            if (entry.compare_exchange_strong(value, made))
-                value = made;
-            else
-                delete made;
-        }
-        return value->value;
+        return (value ? value : make(entry, arguments...))->value;
     }
 
     template <class Visit> void for_each(Visit visit) const {
@@ -53,6 +46,15 @@ template <class Value> class PerThread {
     struct alignas(64) Padded {
         Value value;
     };
+    template <class... Arguments>
+    [[gnu::noinline]] static Padded* make(std::atomic<Padded*>& entry, Arguments&... arguments) {
+        Padded *made = new Padded{Value(arguments...)}, *other = nullptr;
+        if (entry.compare_exchange_strong(other, made))
+            return made;
+        delete made;
+        return other;
+    }
+
     std::array<std::atomic<Padded*>, thread_numbers> values_{};
 };
 

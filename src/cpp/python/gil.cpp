@@ -76,7 +76,7 @@ template <class Take> void take_gil(Take take) {
 
 } // namespace
 
-Attached::Attached() noexcept {
+[[gnu::noinline]] Attached::Attached() noexcept {
     // Counting first means that stop_for_exit() either sees this thread or is seen by it.
     threads_inside.add(1);
     if (stopped()) {
@@ -100,7 +100,7 @@ Attached::Attached() noexcept {
         write_unraisable(take_exception(), native_thread_setup);
 }
 
-Attached::~Attached() {
+[[gnu::noinline]] Attached::~Attached() {
     if (!entered_)
         return;
     ThreadFlags& flags = thread_flags;
@@ -129,7 +129,7 @@ int Attached::count() noexcept { return static_cast<int>(threads_inside.sum()); 
 
 Detached::Detached() noexcept : state_(stop_unwinding(PyEval_SaveThread)) { end_handover(); }
 
-void Detached::end() noexcept {
+[[gnu::noinline]] void Detached::end() noexcept {
     if (state_)
         take_gil([this] { PyEval_RestoreThread(std::exchange(state_, nullptr)); });
 }

@@ -30,7 +30,7 @@ bool is_from_handler(const Ref& exception) {
 
 } // namespace
 
-bool keep_if_interrupt(const Ref& exception) noexcept {
+[[gnu::noinline]] bool keep_if_interrupt(const Ref& exception) noexcept {
     if (!on_main_thread() || stopped())
         return false;
     bool from_handler = is(exception, PyExc_KeyboardInterrupt) || is_from_handler(exception);
@@ -40,7 +40,7 @@ bool keep_if_interrupt(const Ref& exception) noexcept {
     return true;
 }
 
-void report(Ref exception, PyObject* where) noexcept {
+[[gnu::noinline]] void report(Ref exception, PyObject* where) noexcept {
     if (stopped() || keep_if_interrupt(exception))
         return;
     // SystemExit is silent on other threads, as it is in threading.
@@ -59,7 +59,7 @@ void raise_pending_interrupt() {
         throw PythonError{take_interrupt()};
 }
 
-void poll_signals() noexcept {
+[[gnu::noinline]] void poll_signals() noexcept {
     if (!on_main_thread())
         return;
     if (Attached python; python && stop_unwinding(PyErr_CheckSignals) < 0)

@@ -48,9 +48,7 @@ void set_threads_started(bool started) noexcept {
         threads_started.store(started);
 }
 
-void require_running() {
-    if (!stopped())
-        return;
+[[gnu::noinline]] void raise_stopped() {
     if (forked())
         raise(PyExc_RuntimeError,
               "this process was forked after oneTBB's threads had started, so it cannot use "

@@ -13,7 +13,11 @@ inline bool forked() noexcept { return phase.load() == Phase::forked; }
 
 // Raises once stopped. At exit, threads other than the main one get SystemExit, which ends them
 // without a traceback.
-void require_running();
+[[noreturn]] void raise_stopped();
+inline void require_running() {
+    if (stopped())
+        raise_stopped();
+}
 
 void init_lifecycle(unsigned long main_thread);
 bool on_main_thread() noexcept;

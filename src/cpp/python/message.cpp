@@ -26,7 +26,7 @@ Ref to_object(const MessageData& data) {
 
 } // namespace
 
-Ref Item::to_python() const noexcept {
+[[gnu::noinline]] Ref Item::to_python() const noexcept {
     switch (kind_) {
     case Kind::integer:
         return Ref::steal(PyLong_FromLongLong(value_.integer));
@@ -54,7 +54,7 @@ bool Item::materialize() noexcept {
     return true;
 }
 
-Message MessageStore::share(Item item) {
+[[gnu::noinline]] Message MessageStore::share(Item item) {
     if (item.kind() == Item::Kind::shared) {
         item.leak();
         return Message(item.data());
@@ -78,7 +78,7 @@ Message MessageStore::tuple(std::vector<Message> parts) {
     return message;
 }
 
-void MessageStore::release(MessageData* data) noexcept {
+[[gnu::noinline]] void MessageStore::release(MessageData* data) noexcept {
     if (!data->value.holds_object() && data->parts.empty()) {
         delete data;
         return;
@@ -92,7 +92,7 @@ void MessageStore::release(MessageData* data) noexcept {
         request_freeing_();
 }
 
-void MessageStore::free_list(MessageData* data) noexcept {
+[[gnu::noinline]] void MessageStore::free_list(MessageData* data) noexcept {
     while (data) {
         if (MessageShard* home = data->home) {
             std::lock_guard lock(home->mutex_);

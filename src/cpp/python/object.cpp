@@ -28,7 +28,7 @@ Ref referent(PyObject* weak) noexcept {
 #endif
 }
 
-Ref take_exception() noexcept {
+[[gnu::noinline]] Ref take_exception() noexcept {
 #if PY_VERSION_HEX >= 0x030C0000
     return Ref::steal(PyErr_GetRaisedException());
 #else
@@ -52,12 +52,12 @@ void set_exception(Ref exception) noexcept {
 #endif
 }
 
-void write_unraisable(Ref exception, PyObject* where) noexcept {
+[[gnu::noinline]] void write_unraisable(Ref exception, PyObject* where) noexcept {
     set_exception(std::move(exception));
     stop_unwinding([&] { PyErr_WriteUnraisable(where); });
 }
 
-void raise(PyObject* type, const std::string& text) {
+[[gnu::noinline]] void raise(PyObject* type, const std::string& text) {
     PyErr_SetString(type, text.c_str());
     throw PythonError{take_exception()};
 }

@@ -94,7 +94,7 @@ void Parker::run_timer() {
     }
 }
 
-void Parker::wake() noexcept {
+[[gnu::noinline]] void Parker::wake() noexcept {
     std::lock_guard lock(mutex_);
     if (woken_.exchange(true))
         return;
@@ -167,7 +167,7 @@ WaitList::Entry::~Entry() {
     --list_.size_;
 }
 
-void WaitList::wake() noexcept {
+[[gnu::noinline]] void WaitList::wake() noexcept {
     if (empty())
         return;
     std::lock_guard lock(mutex_);

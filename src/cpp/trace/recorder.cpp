@@ -68,7 +68,7 @@ Chunk* claim_chunk(std::uint64_t session) {
 
 } // namespace
 
-void record(Event event) noexcept {
+[[gnu::noinline]] void record(Event event) noexcept {
     std::uint64_t session = active_session.load(std::memory_order_acquire);
     if (session == 0)
         return;

@@ -12,7 +12,7 @@ void Work::note_isolation(const Arena& arena, bool was_idle) noexcept {
         isolation_ = was_idle ? isolation : no_isolation;
 }
 
-void Work::become_busy() noexcept {
+[[gnu::noinline]] void Work::become_busy() noexcept {
     ++owner_references_;
     Py_INCREF(owner_);
     if (use_helpers_)
@@ -44,7 +44,7 @@ void Work::request_helpers(const std::shared_ptr<Arena>& arena) {
         std::make_unique<HelperRequest>(arena, std::max(1, arena->reserved_slots), nullptr));
 }
 
-void Work::become_idle() noexcept {
+[[gnu::noinline]] void Work::become_idle() noexcept {
     Attached python;
     if (!python)
         return;

@@ -89,7 +89,8 @@ void ReadyQueue::insert(const Entries& entries) {
     publish();
 }
 
-bool ReadyQueue::steal_from(ReadyQueue& victim, std::size_t share, Component* claimed) {
+[[gnu::noinline]] bool ReadyQueue::steal_from(ReadyQueue& victim, std::size_t share,
+                                              Component* claimed) {
     Entries stolen;
     if (std::lock_guard lock(victim.mutex_); claimed) {
         stolen = victim.extract_if(one_in(share, victim.size_), [&](const Entry& entry) {
@@ -108,7 +109,7 @@ bool ReadyQueue::steal_from(ReadyQueue& victim, std::size_t share, Component* cl
     return !stolen.empty();
 }
 
-void ReadyQueue::hand_over(Component& component, ReadyQueue& claimant) {
+[[gnu::noinline]] void ReadyQueue::hand_over(Component& component, ReadyQueue& claimant) {
     std::unique_lock lock(mutex_);
     Entries entries = extract_if(
         SIZE_MAX, [&](const Entry& entry) { return component_of(entry.node) == &component; });
@@ -150,7 +151,7 @@ void ReadyQueue::end_claim(Component& component) {
         queue->claim_waiters.wake();
 }
 
-bool ReadyQueue::reaches_beyond(Component& component) {
+[[gnu::noinline]] bool ReadyQueue::reaches_beyond(Component& component) {
     auto reaches = [&](const auto& entries) {
         return std::any_of(entries.begin(), entries.begin() + std::min(std::ssize(entries), 16L),
                            [&](const Entry& e) { return component_of(e.node) != &component; });
@@ -163,7 +164,7 @@ ReadyQueue& ReadyQueues::local() {
     return graph.has_priorities() ? shared_ : threads_.local(*this);
 }
 
-void ReadyQueues::announce(BodyNode& node) {
+[[gnu::noinline]] void ReadyQueues::announce(BodyNode& node) {
     Ticks now = ticks();
     ReadyQueue* claimant = graph.has_priorities() ? nullptr : component_of(&node)->claimed_for(now);
     ReadyQueue& queue = claimant && &claimant->all == this ? *claimant : local();
@@ -171,7 +172,7 @@ void ReadyQueues::announce(BodyNode& node) {
     queue.request_task();
 }
 
-void ReadyQueues::rebalance(ReadyQueue& own, Ticks now) {
+[[gnu::noinline]] void ReadyQueues::rebalance(ReadyQueue& own, Ticks now) {
     threads_.for_each([&](ReadyQueue& queue) {
         bool blocked = now - queue.served_at.load(std::memory_order_relaxed) > time_slice();
         if ((&queue == &own || blocked) && !queue.empty())
