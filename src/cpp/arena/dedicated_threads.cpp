@@ -19,7 +19,8 @@ class PythonThread {
         Attached python;
         if (!python)
             return;
-        Ref arguments = Ref::steal(Py_BuildValue("y#i", name.data(), std::ssize(name), number));
+        Ref arguments = Ref::steal(
+            Py_BuildValue("Ni", PyBytes_FromStringAndSize(name.data(), std::ssize(name)), number));
         on_end_ = arguments ? apply(announcer, arguments.get(), nullptr).release() : nullptr;
         if (!on_end_)
             report(take_exception(), announcer);

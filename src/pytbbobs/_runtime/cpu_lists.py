@@ -23,7 +23,7 @@ def parse(name: str, value: object) -> list[int]:
 def _numbers_in(name: str, text: str) -> Iterator[int]:
     for part in text.split(",") if text.strip() else ():
         found = _PART.fullmatch(part)
-        first, last, step = found.groups() if found else (1, 0, 1)
+        first, last, step = found.groups() if found else ("1", "0", None)
         if int(last or first) < int(first) or int(step or 1) == 0:
             raise ValueError(
                 f'{name} must be a list such as "0-3,8" or "0-14:2", but {text!r} has {part!r}'
