@@ -9,15 +9,16 @@ import pytbbobs as tbb
 class Pin(tbb.TaskSchedulerObserver):
     def __init__(self, arena: tbb.TaskArena) -> None:
         super().__init__(arena)
-        self.local = threading.local()
+        self.cpus, self.local = sorted(arena.cpus), threading.local()
 
     def on_scheduler_entry(self, is_worker: bool) -> None:
-        self.local.mask = os.sched_getaffinity(0)
-        cpus = sorted(self.local.mask)
-        os.sched_setaffinity(0, {cpus[tbb.this_task_arena.current_thread_index() % len(cpus)]})
+        # A stack, since a thread can come back in from another arena before it has left.
+        vars(self.local).setdefault("masks", []).append(os.sched_getaffinity(0))
+        slot = tbb.this_task_arena.current_thread_index()
+        os.sched_setaffinity(0, {self.cpus[slot % len(self.cpus)]})
 
     def on_scheduler_exit(self, is_worker: bool) -> None:
-        os.sched_setaffinity(0, self.local.mask)
+        os.sched_setaffinity(0, self.local.masks.pop())
 
 
 arena, sizes = tbb.TaskArena(), set()

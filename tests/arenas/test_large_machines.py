@@ -39,6 +39,9 @@ EVERYTHING = """
     arena = tbb.TaskArena(1)
     with tbb.PinningObserver(arena, [count - 1]):
         assert arena.execute(os.sched_getaffinity, 0) == {count - 1}
+    last = tbb.Constraints(cpus=f"{count - 1}\\n")
+    assert tbb.TaskArena(last).execute(os.sched_getaffinity, 0) == {count - 1}
+    assert list(tbb.Pipeline(map(os.sched_getaffinity, [0]), last)) == [{count - 1}]
     assert len(os.sched_getaffinity(0)) == count
     print("done")
 """

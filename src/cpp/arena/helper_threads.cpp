@@ -8,6 +8,11 @@
 namespace pytbbobs {
 namespace {
 
+// A helper's creator, or its last arena, may have had others.
+const Affinity& cpus_for(const Arena& arena) {
+    return arena.observer().is_pinned() ? arena.observer().mask : Affinity::of_process();
+}
+
 // Threads stay for a while after a job, so that a loop of short timed waits does not start one each
 // time. Only one with the stack size that is now configured takes a job.
 class ThreadPool {
@@ -21,6 +26,7 @@ class ThreadPool {
         if (jobs.arenas.size() < jobs.idle_threads) {
             changed_.notify_all();
         } else if (auto thread = start_counted_thread(stack, [this, &jobs] { run(jobs); })) {
+            cpus_for(*arena).apply_to(*thread);
             pthread_detach(*thread);
             ++running_;
             ++jobs.idle_threads;
@@ -57,9 +63,7 @@ class ThreadPool {
             auto arena = std::move(jobs.arenas.front());
             jobs.arenas.pop_front();
             lock.unlock();
-            // Its creator, or its last arena, may have had other CPUs.
-            const ArenaObserver& observer = arena->observer();
-            (observer.is_pinned() ? observer.mask : Affinity::of_process()).apply();
+            cpus_for(*arena).apply();
             arena->helpers.serve();
             arena.reset();
             lock.lock();

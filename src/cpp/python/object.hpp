@@ -1,7 +1,6 @@
 // Owned Python references, calls and exceptions. Everything here needs an attached thread.
 #pragma once
 
-#define PY_SSIZE_T_CLEAN
 #include <Python.h>
 
 #include <exception>
