@@ -23,6 +23,7 @@ plugins:
 nav:
   - Getting started: index.md
   - Arenas and constraints: arenas.md
+  - Placing work on NUMA nodes: placement.md
   - Threads that stay: dedicated.md
   - Limits on threads: limits.md
   - Observers and pinning: observers.md
@@ -30,6 +31,8 @@ nav:
   - Task groups and isolation: isolation.md
   - The nodes: nodes.md
   - Pipelines: pipelines.md
+  - Stages for real jobs: stages.md
+  - Serving requests: serving.md
   - Other libraries: neighbours.md
   - Native bodies: native.md
   - Tracing: tracing.md

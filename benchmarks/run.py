@@ -10,6 +10,7 @@ import chains
 import contenders
 import growth
 import harness
+import jobs
 import native
 import nodes
 import overheads
@@ -24,6 +25,7 @@ SUITES = {
     "sweep": pipelines.sweep_cases,
     "regrouping": pipelines.regrouping_cases,
     "async": pipelines.async_cases,
+    "jobs": jobs.cases,
     "trivial": lambda: chains.trivial_cases(contenders.installed_peers()),
     "weighty": lambda: chains.weighty_cases(contenders.installed_peers()),
     "real": lambda: chains.real_cases(contenders.installed_peers()),

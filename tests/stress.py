@@ -27,6 +27,7 @@ import pytbbobs as tbb
 from pytbbobs import flow
 
 LABS = flow.native(ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(("labs", ctypes.CDLL(None))))
+CPUS = sorted(os.sched_getaffinity(0))
 ANYWHERE = tbb.Constraints()
 REFUSALS = (
     "still running", "has been cancelled", "own bodies", "another slot", "more slots",
@@ -91,7 +92,9 @@ class World:
     def new_arena(self):
         slots = self.rng.randint(1, 4)
         constraints = tbb.Constraints(
-            max_concurrency=slots, max_threads_per_core=self.pick([-1, 1])
+            max_concurrency=slots,
+            max_threads_per_core=self.pick([-1, 1]),
+            cpus=self.pick([None, None, CPUS[-1:]]),
         )
         return tbb.TaskArena(
             constraints,
@@ -200,6 +203,41 @@ class World:
             else:
                 results = asyncio.run(read()) if self.rng.random() < 0.2 else list(pipeline)
                 assert results == list(range(1, 20))
+
+    def job(self):
+        """The kinds of stage that have a gate, a thread or a resource."""
+        seen, opened = [], []
+
+        @contextlib.contextmanager
+        def setup():
+            opened.append(1)
+            try:
+                yield seen.append
+            finally:
+                opened.pop()
+
+        arenas = self.pick([None, [self.new_arena(), ANYWHERE]])
+        halves = range(10), iter(range(10, 20))
+        pipeline = tbb.Pipeline.merge(*halves, arena=arenas, max_in_flight=self.pick([None, 1, 5]))
+        pipeline.map(self.body).map(abs, 2, executor=self.pick(self.executors)).apply(sorted)
+        pipeline.map_batches(list, 3, timeout=self.pick([None, 0])).map(LABS).map(LABS, 1)
+        pipeline.filter(lambda note, n: note(n) or 1, in_order=True, setup=setup)
+        count = self.pick([3, 99])
+        try:
+            with pipeline:
+                assert list(itertools.islice(pipeline, count)) == list(range(20))[:count]
+        finally:
+            assert seen == list(range(len(seen))) and not opened
+
+    def service(self):
+        arenas = self.pick([None, ANYWHERE, [self.new_arena(), self.new_arena()]])
+        pipeline = tbb.Pipeline(arena=arenas, max_in_flight=self.pick([None, 1]))
+        pipeline.map(self.body).map_batches(list, 4, timeout=self.pick([None, 0, 0.001]))
+        with pipeline.map(abs, in_order=self.rng.random() < 0.3).serve() as service:
+            submitted = [service.submit(number) for number in range(20)]
+            self.pick(submitted).cancel()
+        for number, future in enumerate(submitted):
+            assert future.cancelled() or future.exception(0) or future.result() == number
 
     def brief_pipeline(self):
         """Long enough for the consumer to take the stages over, and to give them back."""
@@ -338,7 +376,7 @@ IN_BODIES = [
     lambda w: w.graph().wait_for_all(0.001),
 ]  # fmt: skip
 AT_THE_TOP = [
-    *IN_BODIES, *[World.pipeline, World.submit] * 2, World.own_executor,
+    *IN_BODIES, *[World.pipeline, World.submit] * 2, World.own_executor, World.job, World.service,
     World.brief_pipeline, World.brief_graph, World.limit_threads, World.trace,
     World.waits_in_many_tasks, World.interrupted, World.drain_beside_puts, World.drops_its_data,
     *[lambda w: w.graph().wait_for_all(), lambda w: w.graph().reset()] * 2,

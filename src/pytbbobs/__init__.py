@@ -22,6 +22,7 @@ if _typing.TYPE_CHECKING:
     from pytbbobs._arenas.observer import PinningObserver, TaskSchedulerObserver
     from pytbbobs._arenas.waitable import TaskGroupStatus
     from pytbbobs._pipeline.pipeline import Pipeline
+    from pytbbobs._pipeline.service import Service
     from pytbbobs._tasks.executor import ArenaExecutor
     from pytbbobs._tasks.group import TaskGroup, parallel_for
     from pytbbobs._tracing.findings import Finding
@@ -37,6 +38,7 @@ __all__ = [
     "GlobalControl",
     "PinningObserver",
     "Pipeline",
+    "Service",
     "TaskArena",
     "TaskGroup",
     "TaskGroupStatus",
@@ -62,6 +64,7 @@ _DEFINED_IN = {
     "GlobalControl": "_arenas.control",
     "PinningObserver": "_arenas.observer",
     "Pipeline": "_pipeline.pipeline",
+    "Service": "_pipeline.service",
     "TaskArena": "_arenas.arena",
     "TaskGroup": "_tasks.group",
     "TaskGroupStatus": "_arenas.waitable",

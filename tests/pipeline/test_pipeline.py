@@ -2,11 +2,9 @@ import asyncio
 import contextvars
 import gc
 import itertools
-import random
 import sqlite3
 import sys
 import threading
-import time
 
 import pytest
 from support import Gate, Peak, barrier, expect, own_process
@@ -14,11 +12,6 @@ from support import Gate, Peak, barrier, expect, own_process
 import pytbbobs as tbb
 
 variable = contextvars.ContextVar("variable", default="unset")
-
-
-def jitter(item):
-    time.sleep(random.Random(item).choice([0, 0, 0.001]))
-    return item
 
 
 def invert(number):
@@ -31,30 +24,6 @@ def until_failure(pipeline, kind):
         for item in pipeline:
             results.append(item)
     return results, caught.value
-
-
-@pytest.mark.parametrize("seed", range(40))
-def test_random_pipelines_match_a_plain_loop(seed):
-    rng = random.Random(seed)
-    expected = list(range(rng.choice([0, 1, 60])))
-    source = rng.choice([list, iter, tuple])(expected)
-    ordered = rng.random() < 0.7
-    pipeline = tbb.Pipeline(source, ordered=ordered, max_in_flight=rng.choice([None, 1, 2, 50]))
-    for _ in range(rng.randint(0, 5)):
-        concurrency = rng.choice([None, 1, 3])
-        match rng.randrange(4):
-            case 0:
-                pipeline.map(lambda n: jitter(n) + 1, concurrency)
-                expected = [n + 1 for n in expected]
-            case 1:
-                pipeline.filter(lambda n: jitter(n) % 3, concurrency)
-                expected = [n for n in expected if n % 3]
-            case 2:
-                pipeline.flat_map(lambda n: (n + i for i in range(jitter(n) % 3)), concurrency)
-                expected = [n + i for n in expected for i in range(n % 3)]
-            case 3:
-                pipeline.batch(rng.randint(1, 70)).flat_map(iter)
-    assert list(pipeline) == expected if ordered else sorted(pipeline) == sorted(expected)
 
 
 def test_batches_none_and_length():

@@ -88,6 +88,7 @@ def test_objects_print_usefully(g):
 
 
 TYPED = """
+from collections.abc import Iterator
 from typing import assert_type
 import pytbbobs as tbb
 from pytbbobs import flow
@@ -97,6 +98,14 @@ async def half(number: int) -> float: return number / 2
 
 words = tbb.Pipeline(["a b"]).flat_map(str.split)
 assert_type(words.map(size).filter(bool).map(half).batch(2), tbb.Pipeline[list[float]])
+def sizes(texts: list[str]) -> list[int]: return list(map(len, texts))
+def padded(width: int, text: str) -> bytes: return text.center(width).encode()
+def pairs(texts: Iterator[str]) -> Iterator[tuple[str, str]]: return zip(texts, texts)
+assert_type(words.map_batches(sizes, 8, timeout=1).map(half, in_order=True), tbb.Pipeline[float])
+assert_type(words.map(padded, setup=int), tbb.Pipeline[bytes])
+assert_type(words.filter(padded, setup=int).apply(pairs), tbb.Pipeline[tuple[str, str]])
+assert_type(tbb.Pipeline.merge(["a"], words, ordered=False), tbb.Pipeline[str])
+assert_type(tbb.Pipeline().map(size).serve().submit("a").result(), int)
 assert_type(tbb.TaskArena().execute(size, "a"), int)
 g = flow.Graph()
 node = flow.FunctionNode(g, 1, size)
@@ -105,6 +114,9 @@ flow.InputNode(g, ["a"]) >> node
 
 words.map(size).map(size)  # wrong
 tbb.TaskArena().execute(size, 1)  # wrong
+words.map(size).map_batches(sizes, 2)  # wrong
+words.map(size).apply(pairs)  # wrong
+words.map(padded)  # wrong
 node.try_put(1)  # wrong
 node >> node  # wrong
 """

@@ -1,6 +1,15 @@
 """The examples, and every Python block in the manual."""
 
+import contextlib
+import gzip
+import json
 import re
+import shutil
+import signal
+import socket
+import sqlite3
+import subprocess
+import sys
 
 import pytest
 from support import CPUS, ROOT, python, topology_env, two_cpus
@@ -69,6 +78,68 @@ def test_thumbnails_skips_a_corrupt_image(tmp_path):
     for name, size in {"wide.png.jpg": (128, 64), "tall.JPG.jpg": (64, 128)}.items():
         with Image.open(tmp_path / "out" / name) as thumbnail:
             assert thumbnail.size == size
+
+
+def test_image_loader(tmp_path):
+    from sklearn.datasets import load_sample_images
+
+    for label, photo in enumerate(load_sample_images().filenames):
+        (tmp_path / f"class {label}").mkdir()
+        for number in range(10):
+            shutil.copy(photo, tmp_path / f"class {label}" / f"{number}.JPG")
+    (tmp_path / "class 0" / "empty.png").touch()
+    result = python(EXAMPLES / "image_loader.py", tmp_path, "--batch", 16, "--epochs", 3)
+    batches = re.findall(r"epoch (.): \((\d+), 224, 224, 3\) uint8, classes (.*)", result.stdout)
+    assert [row[:2] for row in batches] == [(e, size) for e in "012" for size in ("16", "4")]
+    epochs = [json.loads(batches[i][2]) + json.loads(batches[i + 1][2]) for i in (0, 2, 4)]
+    assert all(sum(classes) == 10 for classes in epochs) and epochs != [epochs[0]] * 3
+    assert result.stderr.count("skipped empty.png") == 3
+
+
+def test_load_sqlite(tmp_path):
+    from sklearn.datasets import load_breast_cancer
+
+    table = load_breast_cancer()
+    rows = [
+        pair for row in table.data.tolist() for pair in zip(table.feature_names, row, strict=True)
+    ]
+    lines = [json.dumps({"name": name, "value": value}).encode() for name, value in rows]
+    bad = [
+        b"{",
+        b"\xff",
+        b"[]",
+        b'{"name": "\\ud800", "value": 1}',
+        b'{"name": "a", "value": null}',
+    ]
+    data = gzip.compress(b"\xef\xbb\xbf" + b"\r\n".join([*lines[:9], *bad, b"", *lines[9:]]))
+    (tmp_path / "whole.gz").write_bytes(data)
+    (tmp_path / "cut.gz").write_bytes(data[:-999])
+    example, database = EXAMPLES / "load_sqlite.py", tmp_path / "db"
+    assert "EOFError" in python(example, tmp_path / "cut.gz", database).stderr
+    assert output(example, tmp_path / "whole.gz", database) == [f"{len(rows)} rows, 5 set aside"]
+    with contextlib.closing(sqlite3.connect(database)) as connection:
+        assert connection.execute("select name, value from events").fetchall() == rows
+        assert [n for (n,) in connection.execute("select line from rejected")] == [*range(10, 15)]
+
+
+def test_model_server():
+    from sklearn.datasets import load_digits
+
+    images, digits = load_digits(return_X_y=True)
+    lines = [",".join(map(str, image)) + "\r\n" for image in images[:5]] * 8 + ["1,2\n"]
+    command = [sys.executable, EXAMPLES / "model_server.py"]
+    with contextlib.ExitStack() as stack:
+        server = stack.enter_context(subprocess.Popen(command, stdout=subprocess.PIPE, text=True))
+        stack.callback(server.kill)
+        address = "127.0.0.1", int(server.stdout.readline().split()[-1])
+        clients = [stack.enter_context(socket.create_connection(address, 60)) for _ in lines]
+        for client, line in zip(clients, lines, strict=True):
+            client.sendall(line.encode())
+            client.shutdown(socket.SHUT_WR)
+        *answers, error = [stack.enter_context(client.makefile()).read() for client in clients]
+        server.send_signal(signal.SIGINT)
+        assert re.search(r"\nparse +41 +1 ", server.communicate(timeout=60)[0])
+    assert list(map(int, answers)) == [*digits[:5]] * 8 and error.startswith("error: expected 64")
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -75,6 +75,36 @@ def pipeline_in_asyncio(afterwards):
     assert asyncio.run(read()) == [0, 1, 2]
 
 
+def job(afterwards):
+    @contextlib.contextmanager
+    def setup():
+        opened.append(1)
+        try:
+            yield
+        finally:
+            opened.pop()
+
+    def check():
+        assert not opened
+
+    opened = []
+    built = tbb.Pipeline.merge(iter(range(2)), [2], arena=[tbb.Constraints()] * 2).apply(sorted)
+    built.map(lambda _, item: item, in_order=True, setup=setup)
+    afterwards.callback(check)
+    afterwards.callback(built.close)
+    assert list(built) == [0, 1, 2]
+
+
+def service(afterwards):
+    futures = []
+    afterwards.callback(lambda: [each.cancelled() or each.exception(0) for each in futures])
+    serving = tbb.Pipeline(max_in_flight=1).map(pause).map_batches(list, 2, timeout=0).serve()
+    afterwards.callback(serving.close)
+    with serving:
+        for number in range(3):
+            futures.append(serving.submit(number))
+
+
 def group(afterwards):
     def reuse():
         with contextlib.suppress(ZeroDivisionError):
@@ -175,6 +205,7 @@ def check_nothing_is_left(limit, mask):
 SCENARIOS = [
     "executor", "executor_that_is_dropped", "pipeline", "pipeline_that_is_dropped",
     "pipeline_left_early", "pipeline_in_asyncio", "group", "graph", "trace", "control", "observer",
+    "job", "service",
 ]  # fmt: skip
 
 

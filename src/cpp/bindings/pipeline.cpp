@@ -1,6 +1,8 @@
-// Binds pipeline/: the two ends of a segment, the inputs between segments, and the consumer.
+// Binds pipeline/: the two ends of a segment, what stands between stages, and the consumer.
 #include "bindings/casters.hpp"
+#include "pipeline/distributor.hpp"
 #include "pipeline/expansion.hpp"
+#include "pipeline/gate.hpp"
 #include "pipeline/regrouping.hpp"
 #include "pipeline/results.hpp"
 
@@ -16,6 +18,12 @@ Ref poll(SegmentOutput& output, Ref not_ready, Ref end, Ref callback) {
     if (found == SegmentOutput::Found::item)
         return output.to_python(std::move(item));
     return found == SegmentOutput::Found::end ? end : not_ready;
+}
+
+// Says where the node's skipped items and failures go.
+void set_bypass(Node& node, Input& target) {
+    auto* gate = dynamic_cast<Gate*>(&node);
+    (gate ? gate->bypass : dynamic_cast<BodyNode&>(node).segment_output) = target.item_receiver();
 }
 
 // These two are called for each item, so they are written against the C API.
@@ -50,6 +58,7 @@ PyMethodDef functions[] = {
 void bind_classes(py::module_& module) {
     GraphOwned<SegmentInput, SourceNode>(module, "SegmentInput")
         .def("read_on_this_thread", &SegmentInput::read_on_this_thread)
+        .def("try_put", &SegmentInput::try_put)
         .def("stop", &SegmentInput::stop)
         .def("wake", &SegmentInput::wake)
         .def("fail_at_end", &SegmentInput::fail_at_end)
@@ -57,9 +66,13 @@ void bind_classes(py::module_& module) {
     GraphOwned<SegmentOutput, Node>(module, "SegmentOutput")
         .def("discard", &SegmentOutput::discard)
         .def("poll", poll)
-        .def("add_stage", [](SegmentOutput& output, Node& stage) {
-            dynamic_cast<BodyNode&>(stage).segment_output = &output;
-        });
+        .def("await_next",
+             [](SegmentOutput& output, std::optional<double> timeout, Ref not_ready, Ref end) {
+                 Ref next = output.await_next(timeout, end);
+                 return next ? next : not_ready;
+             });
+    GraphOwned<Distributor, Node>(module, "Distributor")
+        .def("add_outlet", &Distributor::add_outlet, borrowed);
     GraphOwned<Consumer, Node>(module, "Consumer");
 }
 
@@ -77,6 +90,14 @@ void bind_pipeline(py::module_& module) {
             return &graph.add<SegmentInput>(settings, not_ready);
         },
         borrowed);
+    module.def("set_bypass", set_bypass);
+    module.def(
+        "add_gate",
+        [](Graph& graph, std::size_t copies, std::size_t limit, bool in_order) -> Node& {
+            return graph.add<Gate>(copies, limit, in_order);
+        },
+        borrowed);
+    module.def("add_distributor", [](Graph& graph) { return &graph.add<Distributor>(); }, borrowed);
     module.def("add_batch_input", add_batch_input, borrowed);
     module.def(
         "add_flat_map_input",

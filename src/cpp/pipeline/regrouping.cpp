@@ -46,8 +46,9 @@ class LinkedInput : public SegmentInput {
 class BatchInput final : public LinkedInput {
   public:
     BatchInput(Graph& graph, const BodySettings& settings, Ref not_ready, SegmentOutput& upstream,
-               std::size_t size)
-        : LinkedInput(graph, settings, std::move(not_ready), upstream), size_(size) {}
+               std::size_t size, bool drops_last)
+        : LinkedInput(graph, settings, std::move(not_ready), upstream), size_(size),
+          drops_last_(drops_last) {}
 
     Outcome run(Item& item, BodyRunner& runner) override {
         if (!runner.attach())
@@ -58,7 +59,7 @@ class BatchInput final : public LinkedInput {
             if (found == Found::nothing_yet)
                 return Outcome::pause;
             if (found == Found::end || (found == Found::item && !append(taken)))
-                return send(item, Outcome::end);
+                return drops_last_ ? Outcome::end : send(item, Outcome::end);
         }
         return filled() == size_ ? send(item, Outcome::done) : Outcome::done;
     }
@@ -84,6 +85,7 @@ class BatchInput final : public LinkedInput {
     }
 
     const std::size_t size_;
+    const bool drops_last_;
 };
 
 class FlatMapInput final : public LinkedInput {
@@ -134,8 +136,9 @@ class FlatMapInput final : public LinkedInput {
 } // namespace
 
 SegmentInput& add_batch_input(SegmentOutput& upstream, const BodySettings& settings, Ref not_ready,
-                              std::size_t size) {
-    return upstream.graph.add<BatchInput>(settings, std::move(not_ready), upstream, size);
+                              std::size_t size, bool drops_last) {
+    return upstream.graph.add<BatchInput>(settings, std::move(not_ready), upstream, size,
+                                          drops_last);
 }
 
 SegmentInput& add_flat_map_input(SegmentOutput& upstream, const BodySettings& settings,

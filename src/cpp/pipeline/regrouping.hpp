@@ -6,7 +6,7 @@
 namespace pytbbobs {
 
 SegmentInput& add_batch_input(SegmentOutput& upstream, const BodySettings& settings, Ref not_ready,
-                              std::size_t size);
+                              std::size_t size, bool drops_last);
 // The items upstream are Expansions, made by `stage`. A failure in reading one is that stage's.
 SegmentInput& add_flat_map_input(SegmentOutput& upstream, const BodySettings& settings,
                                  Ref not_ready, BodyNode& stage);

@@ -7,6 +7,7 @@
 #pragma once
 
 #include "flow/dispatch/body_runner.hpp"
+#include "pipeline/receivers.hpp"
 
 namespace pytbbobs {
 
@@ -21,6 +22,9 @@ class SegmentInput : public SourceNode {
     // ended. False if there has been no room for a while, and `on_room` will be called when there
     // is.
     bool read_on_this_thread(Ref iterator, Ref on_room);
+    // For several producers, instead of start(). False if this node has ended. Empty if there is no
+    // room, and `on_room` will be called when there may be.
+    std::optional<bool> try_put(Ref value, Ref on_room);
     bool has_reader() const { return has_reader_.load(std::memory_order_relaxed); }
     bool is_reading() const { return reading_.load(); }
     void stop();
@@ -66,7 +70,7 @@ class SegmentInput : public SourceNode {
     std::uint64_t known_room_ = 0; // the end of the window, when it was last read
 };
 
-class SegmentOutput final : public Node, public Input, public ItemReceiver {
+class SegmentOutput final : public Node, public ItemInput {
   public:
     // The window stays at `least` items unless `most` is larger. It then follows their rate.
     SegmentOutput(Graph& graph, SegmentInput& input, bool ordered, std::uint64_t least,
@@ -80,6 +84,8 @@ class SegmentOutput final : public Node, public Input, public ItemReceiver {
     Found take(Item& item, BodyRunner* runner, bool gathers = false);
     // As take(), but the caller may run that item's stages, if no other thread has started on it.
     Found take_or_run(Item& item, BodyRunner& runner);
+    // For a thread that only waits. Null with nothing at the timeout, and `end` at the end.
+    Ref await_next(std::optional<double> timeout, Ref end);
     // Raises a failure.
     Ref to_python(Item item);
     std::uint64_t window() const { return window_.load(std::memory_order_relaxed); }
@@ -88,8 +94,6 @@ class SegmentOutput final : public Node, public Input, public ItemReceiver {
     void discard();
 
     void push(Item&& item, BodyRunner* runner) override;
-    ItemReceiver* item_receiver() override { return this; }
-    bool offer(const Message&) override { return false; }
     void reset(std::vector<Item>& discarded) override { items_.move_into(discarded); }
     int traverse(visitproc visit, void* arg) const override;
 

@@ -155,6 +155,25 @@ bool SegmentInput::send(Item& item, Outcome outcome, Ticks& start) {
     return reads_on;
 }
 
+std::optional<bool> SegmentInput::try_put(Ref value, Ref on_room) {
+    Graph::Call call(graph);
+    Item item(std::move(value));
+    {
+        std::lock_guard lock(mutex);
+        if (state() == State::ended || graph.cancelled())
+            return false;
+        if (!has_room()) {
+            room_made_.callback = on_room.get();
+            room_made_.armed = true;
+            return std::nullopt;
+        }
+        item.position = sent_++;
+        counters.calls.add_locked(1);
+    }
+    output.item_receiver()->push(std::move(item), nullptr);
+    return true;
+}
+
 void SegmentInput::complete(BodyNode& stage, Item item) {
     Graph::Call call(stage.graph);
     ItemReceiver* successor =

@@ -57,8 +57,8 @@ class SegmentOutput::Lock {
 
 SegmentOutput::SegmentOutput(Graph& graph, SegmentInput& input, bool ordered, std::uint64_t least,
                              std::uint64_t most)
-    : Node(graph), Input(static_cast<Node&>(*this)), input(input), ordered_(ordered), least_(least),
-      most_(most), window_(least), window_end_(least) {
+    : Node(graph), ItemInput(static_cast<Node&>(*this)), input(input), ordered_(ordered),
+      least_(least), most_(most), window_(least), window_end_(least) {
     input.end_ = this;
     input.segment_output = this;
     graph.notify_on_cancel(ready);
@@ -162,6 +162,18 @@ inline bool SegmentOutput::pass_through(Item& item, BodyRunner& runner) {
     else if (!stopped() && input.is_paused())
         return take(item, &runner);
     return Found::try_again;
+}
+
+Ref SegmentOutput::await_next(std::optional<double> timeout, Ref end) {
+    Deadline deadline = deadline_from(timeout);
+    for (Item item;;) {
+        require_running();
+        std::uint64_t notifications = ready.notifications;
+        if (Found found = take(item, nullptr); found != Found::nothing_yet)
+            return found == Found::item ? to_python(std::move(item)) : end;
+        if (!(deadline ? ready.sleep(notifications, deadline) : ready.wait(notifications)))
+            return {};
+    }
 }
 
 Ref SegmentOutput::to_python(Item item) {

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from pytbbobs import _core
 from pytbbobs._arenas import topology
@@ -34,7 +34,7 @@ class Placement(NamedTuple):
 
 def placement_of(constraints: Constraints) -> Placement:
     """Checks the constraints, which oneTBB answers with an abort, a crash or silence."""
-    given = constraints
+    given: Any = constraints  # its fields are stored in hashable forms
     return _placement(
         given.numa_id, given.core_type, given.max_threads_per_core, given.cpus, given.os_numa_id
     )

@@ -36,12 +36,14 @@ def has_fixed_slots(where: Where | None) -> bool:
     return where is not None
 
 
-def warn_if_too_few_slots(name: str, wanted: int, where: Where | None) -> None:
-    if where and has_fixed_slots(where) and wanted > slots_of(where):
+def warn_if_too_few_slots(name: str, wanted: int, *arenas: Where | None) -> None:
+    if not arenas or not all(map(has_fixed_slots, arenas)):
+        return
+    if wanted > (slots := sum(slots_of(where) for where in arenas if where)):
         checks.warn(
             ConcurrencyWarning(
-                f"{name} is {wanted}, but the arena has {slots_of(where)} slots: give the arena "
-                "more, or leave out arena="
+                f"{name} is {wanted}, but the arena has {slots} slots: give the arena more, or "
+                "leave out arena="
             )
         )
 

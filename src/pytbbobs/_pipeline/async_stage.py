@@ -5,14 +5,11 @@ from collections.abc import AsyncIterable, Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
-from pytbbobs._pipeline.plan import Stage
+from pytbbobs._pipeline.stage import NO_CALL, NOT_READY, Stage
 from pytbbobs._pipeline.stage_node import StageNode
 
 if TYPE_CHECKING:
     from pytbbobs._pipeline.event_loop import EventLoop
-
-NOT_READY = object()
-"""What an iterator gives a segment's input while its next item is on its way."""
 
 
 class AsyncStage:
@@ -25,7 +22,8 @@ class AsyncStage:
         wake_reader: Callable[[], None],
     ) -> None:
         self._node, self._loop, self._wake_reader = node, loop, wake_reader
-        self._function, self._variables = stage.function, stage.variables
+        self._function: Any = _with_steps(stage) if stage.after_call else stage.function
+        self._variables = stage.variables
         self._apply = {"filter": self._filter, "flat_map": self._expand}.get(stage.kind)
         self._waiting: collections.deque[tuple[object, int]] = collections.deque()
         self._loop_was_told = self._starting = False
@@ -59,26 +57,23 @@ class AsyncStage:
             self._starting = False
 
     async def _run(self, item: object, position: int) -> None:
-        core = self._node.state.cores[0]
-        kept, failed = True, False
+        kept = True
         try:
             if self._apply:
                 result, kept = await self._apply(item)
             else:
                 result = await self._function(item)
         except BaseException as exception:
-            if self._loop.closed:
-                return
-            self._loop.explain(exception)
-            core.count_failure()
-            result = self._node.fail(item, exception)
-            kept = failed = result is not None
+            if not self._loop.closed:
+                self._loop.explain(exception)
+                self._node.complete_with_failure(item, position, exception)
+            del item  # a failure's traceback keeps this frame
+            return
         finally:
             self._free += 1
             if self._waiting:
                 self._start_waiting()
-        _core.complete(core, position, result, kept, failed)
-        del result, item  # a failure's traceback keeps this frame
+        _core.complete(self._node.state.cores[0], position, result, kept, False)
 
     async def _filter(self, item: object) -> tuple[object, bool]:
         return item, bool(await self._function(item))
@@ -101,3 +96,14 @@ class AsyncStage:
         next(items)
         await arrived.acquire()
         return items
+
+
+def _with_steps(stage: Stage) -> Callable[[Any], Any]:
+    before, function, after = stage.before_call, stage.function, stage.after_call
+    assert after
+
+    async def call(item: object) -> object:
+        argument = before(item) if before else item
+        return () if argument is NO_CALL else after(item, await function(argument))
+
+    return call

@@ -1,107 +1,51 @@
 """The Pipeline class: adding stages, and the ways of reading the results."""
 
-import inspect
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Iterable, Iterator
+from collections.abc import (
+    AsyncIterable,
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Iterable,
+    Iterator,
+    Sequence,
+)
+from concurrent.futures import Executor
 from typing import Any, Generic, Literal, Self, TypeVar, cast, overload
 
 from pytbbobs._arenas.arena import TaskArena
-from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints
-from pytbbobs._arenas.private import checked_where, has_fixed_slots, warn_if_too_few_slots
+from pytbbobs._arenas.constraints import Constraints
 from pytbbobs._arenas.state import current_explicit_arena
-from pytbbobs._pipeline.plan import Plan, Stage
+from pytbbobs._pipeline import arguments, service
+from pytbbobs._pipeline.plan import NO_SOURCE, Merged, Plan
 from pytbbobs._pipeline.run import IN_FULL, Run, timeouts_after
-from pytbbobs._runtime import checks, green_threads
-from pytbbobs._runtime.progress import Progress
+from pytbbobs._pipeline.service import Service
+from pytbbobs._pipeline.stage import OnError, Stage
+from pytbbobs._pipeline.state import PipelineState
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs._tasks.native import Native
-from pytbbobs.flow._body_nodes import check_iterable
-from pytbbobs.flow._errors import Failure
 from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._stats import Stats
 
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
-OnError = Callable[[Failure], object] | None
-
-
-class _PipelineState:
-    def __init__(self, plan: Plan, shows_progress: bool) -> None:
-        self.plan, self.shows_progress = plan, shows_progress
-        self._run: Run | None = None
-        self._unused = [True]  # popped, so that only one thread can start the run
-
-    def add(self, stage: Stage) -> None:
-        if not self._unused:
-            raise RuntimeError("a stage cannot be added to a pipeline that has been started")
-        if isinstance(stage.function, Native):
-            stage.function._pytbbobs.as_body(filters=stage.kind == "filter")
-        elif stage.kind != "batch":
-            checks.any_function(f"the {stage.kind} stage", stage.function)
-        if stage.on_error is not None:
-            checks.function("on_error", stage.on_error)
-        checks.text_or_none("name", stage.name)
-        stage.arena = checked_where(stage.arena)
-        if (
-            checks.async_flags(stage.function) & checks.CO_ASYNC_GENERATOR
-            and stage.kind != "flat_map"
-        ):
-            raise TypeError(f"an async generator cannot be a {stage.kind} stage: use flat_map")
-        if stage.is_async and stage.arena:
-            raise ValueError("an async stage runs on an event loop, so it cannot take an arena")
-        if stage.concurrency is not None:
-            arena = stage.arena or self.plan.arena
-            most = 2**31 - 1
-            if not has_fixed_slots(arena) and not stage.is_async:
-                most = MAX_SLOTS - (0 if stage.arena else self.plan.threads_asked_for())
-            stage.concurrency = checks.within(
-                "concurrency", stage.concurrency, 1, most, ", or None for the arena's"
-            )
-            if not stage.is_async:
-                warn_if_too_few_slots("concurrency", stage.concurrency, arena)
-        self.plan.stages.append(stage)
-        self._run = None
-
-    def built(self) -> Run:
-        self._run = self._run or Run(self.plan)
-        return self._run
-
-    def claim(self) -> Run:
-        green_threads.refuse()
-        run = self.built()
-        try:
-            self._unused.pop()
-        except IndexError:
-            raise RuntimeError(
-                "this pipeline has already been run or closed, and its source is used: make a "
-                "new Pipeline"
-            ) from None
-        return run
-
-    def stop(self) -> Run:
-        run = self.built()
-        self._unused.clear()
-        run.close()
-        return run
-
-    def progress(self) -> Progress:
-        try:
-            return Progress(self.plan.length(), "items")
-        except (TypeError, OverflowError):
-            return Progress(None, "items")
+Arenas = TaskArena | Constraints | Sequence[TaskArena | Constraints] | None
 
 
 @public
 class Pipeline(HasState, Generic[T]):
     """Passes a source's items through stages that run in parallel, with bounded memory.
 
-    Add stages, and then read the results once, with `for`, `async for` or `run()`. Leaving the
-    loop early stops the work; `with` also waits for the calls that are still running.
+    Add stages, and then read the results with `for`, `async for` or `run()`. Leaving the loop
+    early stops the work; `with` also waits for the calls that are still running. If the source can
+    be iterated again, so can the pipeline, once its last run has ended.
 
     Args:
-        source: An iterable or async iterable. One thread reads it, not the consumer's.
+        source: An iterable or async iterable. One thread reads it, not the consumer's. Leave it
+            out for `serve()`.
         arena: Where stages run. By default the pipeline makes an arena that is big enough.
-            `Constraints` give it a dedicated one on those CPUs.
+            `Constraints` give it a dedicated one on those CPUs. With a list, each item goes to an
+            arena that has a free thread, and stays there.
         ordered: Whether results keep the source's order, or come as they are finished.
         max_in_flight: The most items between the source and the consumer. By default, four
             times the stages' summed concurrency. "auto" starts there, and holds up to 1,024
@@ -109,115 +53,290 @@ class Pipeline(HasState, Generic[T]):
         progress: Whether to show a count of results while standard error is a terminal.
     """
 
+    @overload
     def __init__(
         self,
         source: Iterable[T] | AsyncIterable[T],
-        arena: TaskArena | Constraints | None = None,
+        arena: Arenas = None,
+        ordered: bool = True,
+        max_in_flight: int | Literal["auto"] | None = None,
+        *,
+        progress: bool = False,
+    ) -> None: ...
+    @overload
+    def __init__(
+        self: "Pipeline[Any]",
+        *,
+        arena: Arenas = None,
+        ordered: bool = True,
+        max_in_flight: int | Literal["auto"] | None = None,
+        progress: bool = False,
+    ) -> None: ...
+    def __init__(
+        self,
+        source: Any = NO_SOURCE,
+        arena: Arenas = None,
         ordered: bool = True,
         max_in_flight: int | Literal["auto"] | None = None,
         *,
         progress: bool = False,
     ) -> None:
-        if not isinstance(source, AsyncIterable):
-            check_iterable("source", source)
-        if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
-            raise RuntimeError("the source is a generator that has been used up: make a new one")
-        where = checked_where(arena)
-        if isinstance(max_in_flight, str):
-            if max_in_flight != "auto":
-                raise ValueError(
-                    f'max_in_flight must be a number, "auto" or None, not {max_in_flight!r}'
-                )
-        elif max_in_flight is not None:
-            max_in_flight = checks.within("max_in_flight", max_in_flight, 1)
-        plan = Plan(source, where, current_explicit_arena(), bool(ordered), max_in_flight)
-        self._pytbbobs = _PipelineState(plan, progress)
+        for each in source.sources if isinstance(source, Merged) else [source]:
+            if each is not NO_SOURCE:
+                arguments.check_source(each)
+        arenas, bound = arguments.checked_arenas(arena), arguments.checked_bound(max_in_flight)
+        plan = Plan(source, arenas, current_explicit_arena(), bool(ordered), bound)
+        # A subclass that changes its results has to be read as any other iterable is.
+        is_pipeline = getattr(type(source), "__iter__", None) is Pipeline.__iter__
+        self._pytbbobs = PipelineState(plan, progress, source._pytbbobs if is_pipeline else None)
+
+    @classmethod
+    def merge(cls, *sources: Iterable[U] | AsyncIterable[U], **options: Any) -> "Pipeline[U]":
+        """A pipeline of all the sources' items, as they come. Each source keeps its own order.
+
+        A blocked source holds up no other. `options` are those of `Pipeline`.
+        """
+        return cast("Pipeline[U]", cls(cast(Any, Merged(sources)), **options))
 
     @overload
     def map(
         self,
         fn: Callable[[T], Awaitable[U]],
         concurrency: int | None = None,
-        arena: TaskArena | Constraints | None = None,
+        arena: Arenas = None,
         on_error: OnError = None,
         name: str | None = None,
+        *,
+        in_order: bool = False,
+        setup: None = None,
+        executor: Executor | None = None,
     ) -> "Pipeline[U]": ...
     @overload
     def map(
         self,
         fn: Callable[[T], U],
         concurrency: int | None = None,
-        arena: TaskArena | Constraints | None = None,
+        arena: Arenas = None,
         on_error: OnError = None,
         name: str | None = None,
+        *,
+        in_order: bool = False,
+        setup: None = None,
+        executor: Executor | None = None,
+    ) -> "Pipeline[U]": ...
+    @overload
+    def map(
+        self,
+        fn: Callable[[Any, T], U],
+        concurrency: int | None = None,
+        arena: Arenas = None,
+        on_error: OnError = None,
+        name: str | None = None,
+        *,
+        in_order: bool = False,
+        setup: Callable[[], Any],
     ) -> "Pipeline[U]": ...
     @overload
     def map(
         self,
         fn: Native,
         concurrency: int | None = None,
-        arena: TaskArena | Constraints | None = None,
+        arena: Arenas = None,
         on_error: OnError = None,
         name: str | None = None,
+        *,
+        in_order: bool = False,
     ) -> "Pipeline[Any]": ...
     def map(
         self,
         fn: object,
         concurrency: int | None = None,
-        arena: TaskArena | Constraints | None = None,
+        arena: Arenas = None,
         on_error: OnError = None,
         name: str | None = None,
+        *,
+        in_order: bool = False,
+        setup: Callable[[], Any] | None = None,
+        executor: Executor | None = None,
     ) -> "Pipeline[Any]":
         """Adds a stage that replaces each item with `fn(item)`, and returns this pipeline.
 
         Args:
             fn: A function, an `async def` function or a native body.
-            concurrency: The most calls at once. By default, the arena's concurrency.
-            arena: Where this stage runs, if not in the pipeline's arena. `Constraints` give it a
-                dedicated one, with a slot for each call at once.
+            concurrency: The most calls at once, in all. By default, the arena's concurrency.
+            arena: Where this stage runs, if not in the pipeline's arena, or a list of places.
+                `Constraints` give it a dedicated one, with a slot for each call at once.
             on_error: Gets a `flow.Failure` for each item that raises; the others go on. Without
                 it, the consumer gets the exception.
             name: For statistics, traces and notes on exceptions. By default, the function's.
+            in_order: Runs one call at a time, in the source's order.
+            setup: Called once on each of the stage's own threads, which then calls
+                `fn(resource, item)`. A context manager is entered. When the run ends, the same
+                thread exits it, and calls its `close()` if it has one.
+            executor: Runs the calls, in place of an arena. It is left open.
+
+        Raises:
+            ValueError: The arguments cannot work together.
         """
-        self._pytbbobs.add(Stage("map", fn, concurrency, arena, on_error, name))
+        stage = Stage(
+            "map", fn, concurrency, cast(Any, arena), on_error, name, in_order, setup, executor
+        )
+        self._pytbbobs.add(stage)
         return self
 
+    @overload
     def filter(
         self,
         fn: Callable[[T], object] | Native,
         concurrency: int | None = None,
-        arena: TaskArena | Constraints | None = None,
+        arena: Arenas = None,
         on_error: OnError = None,
         name: str | None = None,
+        *,
+        in_order: bool = False,
+        setup: None = None,
+        executor: Executor | None = None,
+    ) -> Self: ...
+    @overload
+    def filter(
+        self,
+        fn: Callable[[Any, T], object],
+        concurrency: int | None = None,
+        arena: Arenas = None,
+        on_error: OnError = None,
+        name: str | None = None,
+        *,
+        in_order: bool = False,
+        setup: Callable[[], Any],
+    ) -> Self: ...
+    def filter(
+        self,
+        fn: object,
+        concurrency: int | None = None,
+        arena: Arenas = None,
+        on_error: OnError = None,
+        name: str | None = None,
+        *,
+        in_order: bool = False,
+        setup: Callable[[], Any] | None = None,
+        executor: Executor | None = None,
     ) -> Self:
         """Adds a stage that keeps the items for which `fn(item)` is true. See `map`."""
-        self._pytbbobs.add(Stage("filter", fn, concurrency, arena, on_error, name))
+        stage = Stage(
+            "filter", fn, concurrency, cast(Any, arena), on_error, name, in_order, setup, executor
+        )
+        self._pytbbobs.add(stage)
         return self
 
     def flat_map(
         self,
         fn: Callable[[T], Iterable[U] | AsyncIterable[U] | Awaitable[Iterable[U]]],
         concurrency: int | None = None,
-        arena: TaskArena | Constraints | None = None,
+        arena: Arenas = None,
         on_error: OnError = None,
         name: str | None = None,
+        *,
+        in_order: bool = False,
+        executor: Executor | None = None,
     ) -> "Pipeline[U]":
         """Adds a stage that replaces each item with those of `fn(item)`. See `map`.
 
         The call and its first item run in parallel. The rest are read lazily, one iterable
         after another, and not always by the same thread.
         """
-        if isinstance(fn, Native):
-            raise TypeError("a native body gives one result, so use it with map or filter")
-        checks.any_function("the flat_map stage", fn)
-        self._pytbbobs.add(Stage("flat_map", fn, concurrency, arena, on_error, name))
+        stage = Stage(
+            "flat_map", fn, concurrency, cast(Any, arena), on_error, name, in_order, None, executor
+        )
+        self._pytbbobs.add(stage)
         return cast("Pipeline[Any]", self)
 
-    def batch(self, size: int, name: str | None = None) -> "Pipeline[list[T]]":
-        """Adds a stage that gathers items into lists of `size`. The last may be shorter."""
-        size = checks.within("the batch size", size, 1)
-        self._pytbbobs.add(Stage("batch", name=name, batch_size=size))
+    @overload
+    def map_batches(
+        self,
+        fn: Callable[[list[T]], Iterable[U] | Awaitable[Iterable[U]]],
+        size: int,
+        concurrency: int | None = None,
+        arena: Arenas = None,
+        on_error: OnError = None,
+        name: str | None = None,
+        *,
+        timeout: float | None = None,
+        in_order: bool = False,
+        setup: None = None,
+        executor: Executor | None = None,
+    ) -> "Pipeline[U]": ...
+    @overload
+    def map_batches(
+        self,
+        fn: Callable[[Any, list[T]], Iterable[U]],
+        size: int,
+        concurrency: int | None = None,
+        arena: Arenas = None,
+        on_error: OnError = None,
+        name: str | None = None,
+        *,
+        timeout: float | None = None,
+        in_order: bool = False,
+        setup: Callable[[], Any],
+    ) -> "Pipeline[U]": ...
+    def map_batches(
+        self,
+        fn: object,
+        size: int,
+        concurrency: int | None = None,
+        arena: Arenas = None,
+        on_error: OnError = None,
+        name: str | None = None,
+        *,
+        timeout: float | None = None,
+        in_order: bool = False,
+        setup: Callable[[], Any] | None = None,
+        executor: Executor | None = None,
+    ) -> "Pipeline[Any]":
+        """As `map`, but `fn` takes a list of up to `size` items, and gives a result for each.
+
+        `timeout` is as in `batch`. A call that raises, or gives another number of results, fails
+        for each of its items.
+        """
+        stage = Stage(
+            "flat_map", fn, concurrency, cast(Any, arena), on_error, name, in_order, setup, executor
+        )
+        stage.batch_size, stage.timeout, stage.maps_batches = size, timeout, True
+        self._pytbbobs.add(stage)
+        return self
+
+    def batch(
+        self,
+        size: int,
+        name: str | None = None,
+        *,
+        timeout: float | None = None,
+        drop_last: bool = False,
+    ) -> "Pipeline[list[T]]":
+        """Adds a stage that gathers items into lists of `size`.
+
+        Args:
+            timeout: Sends a shorter list on, this many seconds after its first item came.
+            drop_last: Leaves out a short list at the end.
+        """
+        self._pytbbobs.add(
+            Stage("batch", name=name, batch_size=size, timeout=timeout, drop_last=drop_last)
+        )
         return cast("Pipeline[Any]", self)
+
+    def apply(
+        self, fn: Callable[[Iterator[T]], Iterable[U]], name: str | None = None
+    ) -> "Pipeline[U]":
+        """Adds a stage that replaces all the items with those of `fn(iterator)`, read lazily.
+
+        One thread runs `fn` for the whole run. The iterator raises an earlier stage's failure.
+        """
+        self._pytbbobs.add(Stage("apply", fn, name=name))
+        return cast("Pipeline[Any]", self)
+
+    def serve(self) -> Service[T]:
+        """Starts a pipeline that has no source, and gives the `Service` that takes its requests."""
+        return self._pytbbobs.claim_for_serving(service.serve)
 
     @property
     def graph(self) -> Graph:
@@ -232,12 +351,12 @@ class Pipeline(HasState, Generic[T]):
 
     def __iter__(self) -> Iterator[T]:
         state = self._pytbbobs
-        results = state.claim().results()
+        results = state.claim(Run.results)
         return state.progress().follow(results) if state.shows_progress else results
 
     def __aiter__(self) -> AsyncIterator[T]:
         state = self._pytbbobs
-        results = state.claim().async_results()
+        results = state.claim(Run.async_results)
         return state.progress().follow_async(results) if state.shows_progress else results
 
     def run(self) -> None:
@@ -249,19 +368,29 @@ class Pipeline(HasState, Generic[T]):
 
     def close(self) -> None:
         """Stops the work, and waits for running calls, but not for a blocked source."""
-        self._pytbbobs.stop().wait(IN_FULL)
+        run = self._pytbbobs.stop()
+        run.wait(IN_FULL)
+        run.raise_closing_failure()
 
     def __enter__(self) -> Self:
         return self
 
-    def __exit__(self, kind: object, exception: object, traceback: object) -> None:
-        self._pytbbobs.stop().wait(timeouts_after(exception))
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        run = self._pytbbobs.stop(exception)
+        run.wait(timeouts_after(exception))
+        if exception is None:
+            run.raise_closing_failure()
 
     async def __aenter__(self) -> Self:
         return self
 
-    async def __aexit__(self, kind: object, exception: object, traceback: object) -> None:
-        await self._pytbbobs.stop().wait_async(timeouts_after(exception))
+    async def __aexit__(
+        self, kind: object, exception: BaseException | None, traceback: object
+    ) -> None:
+        run = self._pytbbobs.stop(exception)
+        await run.wait_async(timeouts_after(exception))
+        if exception is None:
+            run.raise_closing_failure()
 
     def __len__(self) -> int:
         """The number of results, where the source's length and the stages settle it."""

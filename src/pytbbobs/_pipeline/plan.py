@@ -2,18 +2,24 @@
 
 import contextvars
 import dataclasses
-import inspect
-from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Any, Final, Literal, NamedTuple
 
 from pytbbobs._arenas.private import Where, has_fixed_slots, slots_of
 from pytbbobs._arenas.state import ArenaState
-from pytbbobs._runtime import checks
+from pytbbobs._pipeline.stage import Stage
 from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs._tasks.native import Native
-from pytbbobs.flow._errors import Failure
 
 LARGEST_AUTO_WINDOW = 1024
+
+NO_SOURCE: Final[Any] = object()
+"""The source of a pipeline that is to be served."""
+
+
+class Merged(NamedTuple):
+    """The source of `Pipeline.merge`."""
+
+    sources: tuple[Any, ...]
 
 
 class Window(NamedTuple):
@@ -24,50 +30,52 @@ class Window(NamedTuple):
 
 
 @dataclasses.dataclass
-class Stage:
-    kind: Literal["map", "filter", "flat_map", "batch"]
-    function: Any = None
-    concurrency: int | None = None
-    arena: Where | None = None
-    on_error: Callable[[Failure], object] | None = None
-    name: str | None = None
-    batch_size: int = 0
-    variables: contextvars.Context = dataclasses.field(default_factory=copy_for_later_calls)
-
-    @property
-    def is_async(self) -> bool:
-        return bool(checks.async_flags(self.function)) or inspect.iscoroutinefunction(self.function)
-
-
-@dataclasses.dataclass
 class Plan:
     source: Any
-    arena: Where | None
+    arenas: tuple[Where, ...]
     enclosing_arena: ArenaState | None
     ordered: bool
     max_in_flight: int | Literal["auto"] | None
     stages: list[Stage] = dataclasses.field(default_factory=list)
     variables: contextvars.Context = dataclasses.field(default_factory=copy_for_later_calls)
 
+    @property
+    def sources(self) -> tuple[Any, ...]:
+        if isinstance(self.source, Merged):
+            return self.source.sources
+        return () if self.source is NO_SOURCE else (self.source,)
+
     def threads_asked_for(self) -> int:
         """By stages that have a concurrency and leave the arena to the pipeline."""
-        if has_fixed_slots(self.arena):
+        if self.arenas and all(map(has_fixed_slots, self.arenas)):
             return 0
-        return sum(s.concurrency or 0 for s in self.stages if not s.arena and not s.is_async)
+        return sum(
+            stage.concurrency or 0
+            for stage in self.stages
+            if not (stage.arenas or stage.hands_over or stage.setup)
+        )
 
     def concurrency_of(self, stage: Stage, default: int) -> int:
-        return stage.concurrency or (slots_of(stage.arena) if stage.arena else default)
+        if stage.in_order or stage.concurrency:
+            return stage.concurrency or 1
+        if stage.executor is not None:
+            # With a second call out for each worker, none idles while a result travels.
+            workers = getattr(stage.executor, "_max_workers", None)
+            return 2 * workers if isinstance(workers, int) else default
+        return sum(map(slots_of, stage.arenas)) or default
 
     def windows(self, default_concurrency: int) -> list[Window]:
-        """One for each segment. flat_map and batch each start a new one.
+        """One for each segment. flat_map, batch and apply each start a new one.
 
         With one shared pool, the first segment could take it all and starve the rest.
         """
         weights = [0]
         summed = 0
         for stage in self.stages:
-            if stage.kind == "batch":
-                weights.append(0)
+            if stage.regroups:
+                # A thread of its own needs room on both sides, or it would wait for every item.
+                weights[-1] = weights[-1] or int(stage.has_own_thread)
+                weights.append(int(stage.kind == "apply"))
                 continue
             concurrency = self.concurrency_of(stage, default_concurrency)
             summed += concurrency
@@ -86,23 +94,51 @@ class Plan:
             for weight in weights
         ]
 
+    def keeps_order_before(self, index: int) -> bool:
+        """Whether items have to be in order when they reach that stage, or a later one."""
+        return self.ordered or any(stage.in_order for stage in self.stages[index:])
+
     def lets_consumer_run_stages(self) -> bool:
         """Whether nothing says where the stages run, and all are plain Python calls."""
         return (
             self.ordered
-            and not (self.arena or self.enclosing_arena or self.threads_asked_for())
+            and not isinstance(self.source, Merged)
+            and not (self.arenas or self.enclosing_arena or self.threads_asked_for())
             and not any(
-                stage.arena or stage.is_async or isinstance(stage.function, Native)
+                stage.arenas
+                or stage.hands_over
+                or stage.in_order
+                or stage.setup
+                or stage.has_own_thread
+                or isinstance(stage.function, Native)
                 for stage in self.stages
             )
         )
 
+    def fused_with(self, inner: "Plan") -> "Plan | None":
+        """One plan for this and the pipeline that is its source, unless their settings differ."""
+        bounds = {self.max_in_flight, inner.max_in_flight} - {None}
+        if (
+            (self.arenas, self.enclosing_arena) != (inner.arenas, inner.enclosing_arena)
+            or self.ordered != inner.ordered
+            or not bounds <= {"auto"}
+            or (not self.ordered and self.keeps_order_before(0))
+        ):
+            return None
+        return dataclasses.replace(
+            inner, max_in_flight="auto" if bounds else None, stages=inner.stages + self.stages
+        )
+
     def length(self) -> int:
         """Raises TypeError unless the number of results is known in advance."""
-        count = len(self.source)
+        if self.source is NO_SOURCE:
+            raise TypeError("a pipeline with no source has no length")
+        count = sum(map(len, self.sources))
         for stage in self.stages:
-            if stage.kind == "batch":
-                count = -(-count // stage.batch_size)
-            elif stage.kind != "map" or stage.on_error:
-                raise TypeError("the pipeline's length is unknown, since a stage may change it")
+            if stage.on_error or not (stage.kind == "map" or stage.maps_batches):
+                if stage.kind != "batch" or stage.timeout is not None:
+                    raise TypeError("the pipeline's length is unknown, since a stage may change it")
+                count = (
+                    count + (0 if stage.drop_last else stage.batch_size - 1)
+                ) // stage.batch_size
         return count

@@ -26,6 +26,7 @@ class Reader:
         source: Iterable[Any],
         variables: contextvars.Context,
         cpus: Sequence[ArenaCpus],
+        name: str = "pipeline source",
     ) -> None:
         self._segment, self._variables = segment, variables.copy()
         self._source: Iterable[Any] | None = source
@@ -33,9 +34,7 @@ class Reader:
         turns: SimpleQueue[Reader] = SimpleQueue()
         self._resume = functools.partial(turns.put, self)
         graph.keep(self._resume)
-        self.thread = threading.Thread(
-            target=_serve, args=(turns, cpus), name="pipeline source", daemon=True
-        )
+        self.thread = threading.Thread(target=_serve, args=(turns, cpus), name=name, daemon=True)
 
     def start(self) -> None:
         self._resume()
@@ -46,25 +45,33 @@ class Reader:
         return self._variables.run(self._read)
 
     def _read(self) -> bool:
-        first = self._segment
         if self._source is not None:
             source, self._source = self._source, None
             try:
                 self._iterator = iter(source)
             except BaseException as exception:
-                first.input.fail_at_end(exception)
-                first.head.fail(None, exception)
+                self._fail(exception)
                 return False
         assert self._iterator is not None
         ended = True
         try:
-            ended = first.input.read_on_this_thread(self._iterator, self._resume)
+            ended = self._read_while_there_is_room(self._iterator)
         finally:
             if ended:
                 iterator, self._iterator = self._iterator, None
                 if isinstance(iterator, Generator):
                     iterator.close()
         return not ended
+
+    def _read_while_there_is_room(self, iterator: Iterator[Any]) -> bool:
+        """True at the end. Otherwise `_resume` is called when there is room again."""
+        return self._segment.input.read_on_this_thread(iterator, self._resume)
+
+    def _fail(self, exception: BaseException) -> None:
+        self._segment.fail_source(exception)
+
+    def is_reading(self) -> bool:
+        return self._segment.input.is_reading()
 
 
 def _serve(turns: "SimpleQueue[Reader]", cpus: Sequence[ArenaCpus]) -> None:

@@ -1,21 +1,18 @@
 """A segment is an input, the stages that give at most one item for one, and an output."""
 
 import contextvars
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
 
 from pytbbobs import _core
 from pytbbobs._arenas.state import ArenaState
-from pytbbobs._pipeline.async_stage import NOT_READY, AsyncStage
-from pytbbobs._pipeline.plan import Stage, Window
+from pytbbobs._pipeline.arenas import Copy
+from pytbbobs._pipeline.call_stage import AddCore
+from pytbbobs._pipeline.plan import Window
+from pytbbobs._pipeline.stage import NOT_READY, Stage
 from pytbbobs._pipeline.stage_node import StageNode, new_node
-from pytbbobs._tasks.native import Native
 from pytbbobs.flow._body_nodes import describe_concurrency
 from pytbbobs.flow._graph import Graph
-from pytbbobs.flow._node import SOURCE_PRIORITY, InputPort, make_edge, set_ports
-
-if TYPE_CHECKING:
-    from pytbbobs._pipeline.event_loop import EventLoop
+from pytbbobs.flow._node import SOURCE_PRIORITY, InputPort, OutputPort, make_edge, set_ports
 
 
 class Segment:
@@ -24,22 +21,19 @@ class Segment:
         graph: Graph,
         window: Window,
         ordered: bool,
-        loop: "EventLoop | None",
         variables: contextvars.Context,
         *,
         upstream: "Segment | None" = None,
         stage: Stage | None = None,
         arena: ArenaState | None = None,
     ) -> None:
-        """The input reads the source, or else is the batch or flat_map `stage` after `upstream`."""
-        self._public, self._graph, self._loop = graph, graph._pytbbobs, loop
-        self._async_stages: list[AsyncStage] = []
+        """The input reads the source, or else is the `stage` after `upstream` that regroups."""
+        self._public, self._graph = graph, graph._pytbbobs
         name = stage.name if stage else "source"
         if upstream and stage and stage.kind == "flat_map":
-            name = f"{upstream._tail.public.name} (reading)"
+            name = f"{upstream._nodes[-1].public.name} (reading)"
         self.head = head = StageNode(graph, name, stage, self._stop_input)
-        self._tail: StageNode = head
-        self._nodes = [head]
+        self._nodes: list[StageNode] = [head]
         head.state.concurrency = 1
         # A later input ranks with the later stages, so that items leave before more come in.
         priority = len(self._graph.nodes) if stage else SOURCE_PRIORITY
@@ -49,49 +43,97 @@ class Segment:
         )
         set_ports(head.public, inputs=())
         self.output = _core.add_segment_output(self.input, ordered, *window)
+        # Where items leave the last stage: one port for each of `_arena_list`, or else just one.
+        self._ends = [self.input.output(0)]
+        self._arena_list: object = None
+        self._bypassing: list[_core.Node] = [self.input]  # these await a place for their failures
 
     def _add_input(
         self, settings: _core.BodySettings, upstream: "Segment | None", stage: Stage | None
     ) -> _core.SegmentInput:
-        if not (upstream and stage):
+        if not (upstream and stage) or stage.has_own_thread:
             return _core.add_segment_input(self._graph.core, settings, NOT_READY)
         if stage.kind == "batch":
-            return _core.add_batch_input(upstream.output, settings, NOT_READY, stage.batch_size)
-        expanding = upstream._tail.state.cores[0]
+            return _core.add_batch_input(
+                upstream.output, settings, NOT_READY, stage.batch_size, stage.drop_last
+            )
+        expanding = upstream._nodes[-1].state.cores[0]
         return _core.add_flat_map_input(upstream.output, settings, NOT_READY, expanding)
 
-    def add(self, stage: Stage, concurrency: int, arena: ArenaState | None) -> _core.Node:
+    def new_node(self, stage: Stage, concurrency: int) -> StageNode:
         node = StageNode(self._public, stage.name, stage, self._stop_input)
-        state = node.state
-        state.concurrency, state.detail = concurrency, describe_concurrency(concurrency)
-        core, function = self._graph.core, stage.function
-        filters = stage.kind == "filter"
-        settings = state.settings(
-            1 if stage.is_async else concurrency,
-            len(self._graph.nodes),
-            arena=arena,
-            variables=stage.variables,
-        )
-        if isinstance(function, Native):
-            state.build(
-                core.add_native, settings, function._pytbbobs.as_body(filters=filters), filters
-            )
-            core.keep(function)
-        elif stage.is_async:
-            assert self._loop
-            awaited = AsyncStage(stage, node, concurrency, self._loop, self._wake_successor)
-            self._async_stages.append(awaited)
-            state.build(core.add_call, settings, awaited.hand_over, _core.Style.asynchronous)
+        node.state.concurrency, node.state.detail = concurrency, describe_concurrency(concurrency)
+        return node
+
+    def add(
+        self,
+        stage: Stage,
+        node: StageNode,
+        add_core: AddCore,
+        copies: Sequence[Copy],
+        arena_list: object,
+    ) -> None:
+        """Items stay in their arenas if the stage before had an equal `arena_list`."""
+        state, concurrency = node.state, node.state.concurrency or 1
+        priority = len(self._graph.nodes)
+
+        def settings(copy: Copy, calls: int, rank: int) -> _core.BodySettings:
+            return state.settings(calls, rank, arena=copy.arena, variables=stage.variables)
+
+        cores = [
+            state.build(add_core, self._graph.core, settings(copy, copy.concurrency, priority))
+            for copy in copies
+        ]
+        state.copies = len(cores)
+        entrances, exits = [core.input(0) for core in cores], [core.output(0) for core in cores]
+        stays = len(cores) > 1 and len(self._ends) > 1 and arena_list == self._arena_list
+        anywhere = entrances[0]
+        if len(cores) > 1 and not stays:
+            distributor = state.build(_core.add_distributor, self._graph.core)
+            for copy, entrance in zip(copies, entrances, strict=True):
+                outlet = distributor.add_outlet(settings(copy, 1, priority - 1))
+                self._graph.core.connect(outlet.output(0), entrance)
+            anywhere = distributor.input(0)
+        entrances.append(anywhere)
+        if stage.in_order or stage.executor or sum(c.concurrency for c in copies) > concurrency:
+            entrances, exits = self._put_gate_around(node, cores, entrances, stage.in_order)
         else:
-            body = _expanding(function, concurrency > 1) if stage.kind == "flat_map" else function
-            style = _core.Style.filter if filters else _core.Style.map
-            state.build(core.add_call, settings, body, style)
-        set_ports(node.public)
-        self.output.add_stage(state.cores[0])
-        make_edge(self._tail.public, node.public)
-        self._tail = node
+            self._bypassing += cores
+        first, *others = entrances if stays else [entrances[-1]] * len(self._ends)
+        set_ports(node.public, [InputPort(node.public, first)], [OutputPort(node.public, exits[0])])
+        self._connect(node.public.inputs[0], others)
+        self._ends, self._arena_list = exits, arena_list
         self._nodes.append(node)
-        return state.cores[0]
+
+    def _put_gate_around(
+        self,
+        node: StageNode,
+        cores: Sequence[_core.Node],
+        entrances: Sequence[_core.Input],
+        in_order: bool,
+    ) -> tuple[list[_core.Input], list[_core.Output]]:
+        graph, count = self._graph.core, len(entrances)
+        gate = node.state.build(_core.add_gate, graph, len(cores), node.state.concurrency, in_order)
+        for index, entrance in enumerate(entrances):
+            graph.connect(gate.output(index), entrance)
+        for index, core in enumerate(cores, count):
+            graph.connect(core.output(0), gate.input(index))
+            _core.set_bypass(core, gate.input(index))
+        if in_order:
+            self._send_failures_to(gate.input(count - 1))
+        self._bypassing.append(gate)
+        exits = [gate.output(count + index) for index in range(len(cores))]
+        return [gate.input(index) for index in range(count)], exits
+
+    def _send_failures_to(self, target: _core.Input) -> None:
+        while self._bypassing:
+            _core.set_bypass(self._bypassing.pop(), target)
+
+    def _connect(self, first: InputPort[object], others: Sequence[_core.Input]) -> None:
+        """Drawings and traces show the first edge for them all."""
+        make_edge(self._nodes[-1].public, first)
+        for end, entrance in zip(self._ends[1:], others, strict=False):
+            self._graph.core.connect(end, entrance)
 
     def finish(self, successor: "Segment | None") -> None:
         """Connects the last stage to the output, which the next segment or the consumer reads."""
@@ -101,27 +143,26 @@ class Segment:
         else:
             reader = new_node(self._public, "results", None)
         reader._pytbbobs.cores.append(self.output)
-        make_edge(self._tail.public, InputPort(reader, self.output.input(0)))
+        entrance = self.output.input(0)
+        self._connect(InputPort(reader, entrance), [entrance] * len(self._ends))
+        self._send_failures_to(entrance)
 
     def discard(self) -> None:
         """Lets go of the items that an unfinished run left, and of the user's functions."""
         self.output.discard()
         for node in self._nodes:
             node.forget_handler()
-        for stage in self._async_stages:
-            stage.discard()
+
+    def fail_source(self, exception: BaseException) -> None:
+        self.input.fail_at_end(exception)
+        self.head.fail(None, exception)
 
     def wake(self) -> None:
         """Unlike the input's own bound method, this keeps the graph alive."""
         self.input.wake()
 
-    def _wake_successor(self) -> None:
+    def wake_successor(self) -> None:
         self._successor.wake()
 
     def _stop_input(self) -> None:
         self.input.stop()
-
-
-def _expanding(function: Callable[[Any], Any], in_parallel: bool) -> Callable[[Any], object]:
-    expand = _core.expand
-    return lambda item: expand(item, function(item), in_parallel)

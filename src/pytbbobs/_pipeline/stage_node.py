@@ -3,17 +3,31 @@
 from collections.abc import Callable
 from typing import Any
 
-from pytbbobs._pipeline.plan import Stage
+from pytbbobs import _core
+from pytbbobs._pipeline.stage import Stage
 from pytbbobs._runtime.failures import is_ordinary
 from pytbbobs.flow._errors import Failure
 from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._node import Node, init_node
 
 
+class SetupFailed(Exception):
+    """Carries the exception of a stage's `setup` past its `on_error`."""
+
+
 def new_node(graph: Graph, kind: str, name: str | None, body: object = None) -> Node[Any, Any]:
     node: Node[Any, Any] = Node.__new__(Node)
     init_node(node, graph, kind, name, body)
     return node
+
+
+def raisable(exception: BaseException) -> BaseException:
+    """Raised from an iterator or a coroutine, these two would pass for its end."""
+    if not isinstance(exception, StopIteration | StopAsyncIteration):
+        return exception
+    replacement = RuntimeError(f"a stage raised {exception!r}")
+    replacement.__cause__ = exception
+    return replacement
 
 
 class StageNode:
@@ -26,25 +40,28 @@ class StageNode:
         self.state.on_failure = self.fail
         self._stop_input = stop_input
         self._on_error = stage.on_error if stage else None
+        self._takes_batches = bool(stage and stage.maps_batches)
 
     def forget_handler(self) -> None:
         self._on_error = None
 
-    def fail(self, message: object, exception: BaseException) -> BaseException | None:
+    def fail(self, message: Any, exception: BaseException) -> BaseException | None:
         """Returns the exception that ends the pipeline, or None if on_error has dealt with it."""
-        if self._on_error is not None and is_ordinary(exception):
+        on_error = self._on_error
+        if type(exception) is SetupFailed:
+            exception = exception.args[0]
+            self.state.add_note(exception, "setup of stage")
+        elif on_error is not None and is_ordinary(exception):
             try:
-                self._on_error(Failure(message, exception, self.public))
+                for item in message if self._takes_batches else (message,):
+                    on_error(Failure(item, exception, self.public))
                 return None
             except BaseException as second:
                 if second is not exception and second.__context__ is None:
                     object.__setattr__(second, "__context__", exception)  # it may be frozen
                 exception = second
                 self.state.add_note(exception, "on_error of stage")
-        if isinstance(exception, StopIteration | StopAsyncIteration):
-            # Raised from an iterator, it would pass for the end of the results.
-            cause, exception = exception, RuntimeError(f"a stage raised {exception!r}")
-            exception.__cause__ = cause
+        exception = raisable(exception)
         self.state.add_note(exception, "stage")
         if not is_ordinary(exception):
             self.state.graph.fail(exception)
@@ -53,3 +70,10 @@ class StageNode:
         self.state.graph.failures.add(exception)
         self._stop_input()
         return exception
+
+    def complete_with_failure(self, item: object, position: int, exception: BaseException) -> None:
+        """For a call that was handed over."""
+        core = self.state.cores[0]
+        core.count_failure()
+        passed_on = self.fail(item, exception)
+        _core.complete(core, position, passed_on, passed_on is not None, passed_on is not None)

@@ -36,6 +36,12 @@ class AsyncioLoop:
     def semaphore(self, value: int) -> asyncio.Semaphore:
         return asyncio.Semaphore(value)
 
+    async def acquire(self, semaphore: Any, timeout: float | None) -> None:
+        """Returns at the timeout too."""
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(timeout):
+                await semaphore.acquire()
+
     def start_task(
         self, variables: contextvars.Context, function: AsyncFunction, args: tuple[object, ...]
     ) -> None:
@@ -92,6 +98,10 @@ class TrioLoop:
 
     def semaphore(self, value: int) -> "trio.Semaphore":
         return self._trio.Semaphore(value)
+
+    async def acquire(self, semaphore: Any, timeout: float | None) -> None:
+        with self._trio.move_on_after(math.inf if timeout is None else timeout):
+            await semaphore.acquire()
 
     def start_task(
         self, variables: contextvars.Context, function: AsyncFunction, args: tuple[object, ...]

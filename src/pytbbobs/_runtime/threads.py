@@ -18,6 +18,7 @@ class ArenaThread(threading._DummyThread):
     """`threading` has no public way to adopt a thread that it did not start."""
 
     _ended: _core.Latch
+    _at_end: list[Callable[[], None]]
 
     @classmethod
     def adopt_current(cls, name: str) -> "ArenaThread":
@@ -26,7 +27,7 @@ class ArenaThread(threading._DummyThread):
         if type(thread) is not cls.__base__:
             new = cls()
             thread = _listed[threading.get_ident()] = new._listed_meanwhile or new
-        thread._name, thread._ended = name, _core.Latch()
+        thread._name, thread._ended, thread._at_end = name, _core.Latch(), []
         thread.__class__ = cls
         return cast(ArenaThread, thread)
 
@@ -52,7 +53,12 @@ class ArenaThread(threading._DummyThread):
         while self.is_alive() and (left := deadline - time.monotonic()) > 0:
             self._ended.wait(min(left, 0.05))
 
+    def call_at_end(self, function: Callable[[], None]) -> None:
+        self._at_end.append(function)
+
     def on_end(self) -> None:
+        while self._at_end:
+            self._at_end.pop()()
         with threading._active_limbo_lock:  # type: ignore[attr-defined]
             _listed.pop(threading.get_ident(), None)
         self._ended.set()

@@ -43,6 +43,7 @@ class NodeState:
     outputs: Sequence[OutputState] = ()
     detail = ""
     concurrency: int | None = None
+    copies = 1  # how many of the first cores do the node's own work
     # Whether a reserving join can reserve what the node holds; None if it holds nothing.
     reservable: bool | None = None
     reserves = False
@@ -55,7 +56,7 @@ class NodeState:
 
     def __init__(self, public: Any, graph: GraphState, kind: str, name: str) -> None:
         self.public, self.graph, self.kind = public, graph, kind
-        self.cores: list[_core.Node] = []  # the first does the node's own work
+        self.cores: list[_core.Node] = []
         self.errors: OutputState | None = None
         self.errors_port: Any = None
         self.on_failure = self._fail  # a pipeline has its own
@@ -118,7 +119,8 @@ class NodeState:
         counters = [core.counters() for core in self.cores]
         _, failures, dropped, queued, _, busy = map(sum, zip(*counters, strict=True))
         most = max(row[4] for row in counters)
-        return NodeStats(self.label, counters[0][0], failures, dropped, queued, most, busy)
+        calls = sum(row[0] for row in counters[: self.copies])
+        return NodeStats(self.label, calls, failures, dropped, queued, most, busy)
 
     def warn_of_drops(self) -> None:
         targets = {t.node.label: None for port in self._all_outputs() for t in port.targets}

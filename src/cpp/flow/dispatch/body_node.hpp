@@ -80,6 +80,7 @@ class BodyNode : public Node {
     const int priority;
     const bool rejects;
     const bool needs_python;
+    bool is_traced = true; // false if its body is none of the user's
     PyObject* const variables;
     Output output;
     // In a pipeline (see pipeline/segment.hpp): where skipped items and failures go, past later
@@ -182,7 +183,7 @@ class SourceNode : public BodyNode {
         return state_ == State::paused;
     }
 
-    bool will_attach() const final { return !counting_; }
+    bool will_attach() const override { return !counting_; }
     Item take() final {
         resumed_ = false;
         return {};

@@ -1,0 +1,114 @@
+"""The arenas of one run: the pipeline's own, and those of its stages."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from pytbbobs import _core
+from pytbbobs._arenas import private
+from pytbbobs._arenas.arena import TaskArena, activate
+from pytbbobs._arenas.constraints import Constraints, automatic
+from pytbbobs._arenas.defaults import default_limit
+from pytbbobs._arenas.state import ArenaState
+from pytbbobs._pipeline.plan import Plan
+from pytbbobs._pipeline.stage import Stage
+
+
+class Copy(NamedTuple):
+    """A stage has one node in each of its arenas."""
+
+    arena: ArenaState | None  # None for the graph's
+    concurrency: int
+
+
+class RunArenas:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.private: list[ArenaState] = []  # the dedicated ones that end with the run
+        self.with_setup: list[ArenaState] = []  # those of them whose threads hold resources
+        self._listed = [self._of_pipeline(where) for where in plan.arenas or [None]]
+        self.used = {arena for arena, _ in self._listed}
+        self.default_concurrency = sum(slots for _, slots in self._listed)
+        self.cpus = [arena.cpus for arena, _ in self._listed]
+        # The graph's own arena reads lists, gathers batches, and hands items over.
+        self.own = self._spanning([arena for arena, _ in self._listed], 1 + len(plan.stages))
+
+    def _dedicated(
+        self, constraints: Constraints, slots: int | None, name: str, callers: int = 0
+    ) -> ArenaState:
+        self.private.append(private.dedicated_arena(constraints, slots, name, callers=callers))
+        return self.private[-1]
+
+    def _of_pipeline(self, where: private.Where | None) -> tuple[ArenaState, int]:
+        """Also gives the concurrency there of a stage that names none."""
+        enclosing = self._plan.enclosing_arena
+        if isinstance(where, TaskArena):
+            return activate(where), where.max_concurrency()
+        if where:
+            constraints, default = where, private.slots_of(where)
+        elif enclosing:
+            constraints = dataclasses.replace(
+                enclosing.settings.constraints, max_concurrency=automatic
+            )
+            default = enclosing.concurrency
+        else:
+            constraints, default = private.enclosing_constraints(), default_limit()
+        asked = self._plan.threads_asked_for()
+        if asked or where:
+            return self._dedicated(constraints, default + asked, "pipeline", callers=1), default
+        # Tasks that each read a pipeline would fill the arena that they are in with idle readers.
+        if enclosing and enclosing.has_free_slot() and not _core.in_task():
+            return enclosing, default
+        return private.shared_arena(constraints, default, "pipeline"), default
+
+    def _spanning(self, arenas: Sequence[ArenaState], slots: int) -> ArenaState:
+        """For serial work on behalf of them all, which in one of them would wait for stages."""
+        if len(arenas) == 1:
+            return arenas[0]
+        cpus = frozenset().union(*(arena.cpus.in_use() for arena in arenas))
+        spanning = self._dedicated(Constraints(cpus=cpus), slots, "pipeline", callers=slots)
+        self.used.add(spanning)
+        return spanning
+
+    def copies_of(self, stage: Stage, concurrency: int) -> list[Copy]:
+        if stage.hands_over:
+            return [Copy(None, 1)]
+        name = stage.name or "pipeline"
+        limit = concurrency if stage.concurrency or stage.in_order else None
+        if stage.setup:
+            found = [self._for_setup(*each, limit, name) for each in self._places_of(stage)]
+        elif stage.arenas:
+            found = [self._of_stage(where, limit, name) for where in stage.arenas]
+        else:
+            found = self._listed
+        self.used.update(arena for arena, _ in found)
+        return [Copy(None if arena is self.own else arena, limit or n) for arena, n in found]
+
+    def _of_stage(
+        self, where: private.Where, limit: int | None, name: str
+    ) -> tuple[ArenaState, int]:
+        if isinstance(where, TaskArena):
+            return activate(where), where.max_concurrency()
+        return self._dedicated(where, limit, name), private.slots_of(where)
+
+    def _places_of(self, stage: Stage) -> list[tuple[Constraints | ArenaState, int]]:
+        return [
+            (activate(where) if isinstance(where, TaskArena) else where, private.slots_of(where))
+            for where in stage.arenas
+        ] or [*self._listed]
+
+    def _for_setup(
+        self, place: Constraints | ArenaState, default: int, limit: int | None, name: str
+    ) -> tuple[ArenaState, int]:
+        if isinstance(place, Constraints):
+            constraints = dataclasses.replace(place, max_concurrency=automatic)
+        else:
+            constraints = Constraints(cpus=place.cpus.in_use())
+        self.with_setup.append(self._dedicated(constraints, limit or default, name))
+        return self.with_setup[-1], default
+
+    def for_reading(self, stage: Stage, copies: Sequence[Copy]) -> ArenaState | None:
+        """Where the rest of a flat_map's iterables are read."""
+        if stage.maps_batches or not stage.arenas:
+            return None
+        return self._spanning([copy.arena or self.own for copy in copies], 1)

@@ -1,0 +1,163 @@
+"""Builds a plan's graph, and starts the threads and tasks that feed it."""
+
+import functools
+from collections.abc import AsyncIterable, Iterable
+from typing import TYPE_CHECKING, Any
+
+from pytbbobs import _core
+from pytbbobs._arenas.arena import public_arena
+from pytbbobs._pipeline import apply_stage, batch_stage, call_stage
+from pytbbobs._pipeline.arenas import RunArenas
+from pytbbobs._pipeline.async_stage import AsyncStage
+from pytbbobs._pipeline.executor_stage import ExecutorStage
+from pytbbobs._pipeline.merge import Merge, MergeReader
+from pytbbobs._pipeline.plan import Merged, Plan
+from pytbbobs._pipeline.reader import Reader
+from pytbbobs._pipeline.segment import Segment
+from pytbbobs._pipeline.setup_stage import Ending, SetupStage
+from pytbbobs._pipeline.stage import NOT_READY, Stage
+from pytbbobs._pipeline.stage_node import StageNode
+from pytbbobs.flow._body_nodes import starter
+from pytbbobs.flow._graph import Graph
+
+if TYPE_CHECKING:
+    from pytbbobs._pipeline.event_loop import EventLoop
+    from pytbbobs._runtime.loops import Loop
+
+
+class Assembly:
+    def __init__(self, plan: Plan) -> None:
+        self._plan = plan
+        self.arenas = RunArenas(plan)
+        self.graph = Graph(public_arena(self.arenas.own), "pipeline")
+        self.core = self.graph._pytbbobs.core
+        self.core.is_pipeline = self.core.isolates_bodies = True
+        self.loop: EventLoop | None = None
+        self._has_async_stage = any(stage.is_async for stage in plan.stages)
+        if self._has_async_stage or any(isinstance(s, AsyncIterable) for s in plan.sources):
+            from pytbbobs._pipeline import event_loop
+
+            self.loop = event_loop.EventLoop(self.arenas.cpus)
+        self.ending = Ending()
+        self.stage_cores: list[_core.Node] = []
+        self.async_stages: list[AsyncStage] = []
+        self.executor_stages: list[ExecutorStage] = []
+        self.upstreams: list[apply_stage.Upstream] = []
+        self.readers: list[Reader] = []  # those that have been started
+        self._heads: list[Stage] = []  # of each segment but the first
+        self.segments = self._build()
+
+    def _build(self) -> list[Segment]:
+        plan, default = self._plan, self.arenas.default_concurrency
+        # A segment's order matters only to the stages after it.
+        ends = [i + 1 for i, s in enumerate(plan.stages) if s.regroups or s.kind == "flat_map"]
+        orders = map(plan.keeps_order_before, [*ends, len(plan.stages)])
+        settings = zip(plan.windows(default), orders, strict=True)
+        segments = [Segment(self.graph, *next(settings), plan.variables)]
+        for stage in plan.stages:
+            upstream, arena = segments[-1], None
+            if not stage.regroups:
+                concurrency = plan.concurrency_of(stage, default)
+                copies = self.arenas.copies_of(stage, concurrency)
+                node = upstream.new_node(stage, concurrency)
+                add_core = self._core_for(stage, node, concurrency, upstream)
+                upstream.add(stage, node, add_core, copies, stage.arenas or plan.arenas)
+                self.stage_cores.append(node.state.cores[0])
+                if stage.kind != "flat_map":
+                    continue
+                arena = self.arenas.for_reading(stage, copies)
+            segment = Segment(
+                self.graph,
+                *next(settings),
+                stage.variables,
+                upstream=upstream,
+                stage=stage,
+                arena=arena,
+            )
+            self.stage_cores.append(segment.input)
+            self._heads.append(stage)
+            upstream.finish(segment)
+            segments.append(segment)
+        segments[-1].finish(None)
+        return segments
+
+    def _core_for(
+        self, stage: Stage, node: StageNode, concurrency: int, segment: Segment
+    ) -> call_stage.AddCore:
+        if stage.executor is not None:
+            self.executor_stages.append(ExecutorStage(stage, stage.executor, node))
+            hand_over = self.executor_stages[-1].hand_over
+        elif stage.is_async:
+            assert self.loop
+            awaited = AsyncStage(stage, node, concurrency, self.loop, segment.wake_successor)
+            self.async_stages.append(awaited)
+            hand_over = awaited.hand_over
+        else:
+            function = SetupStage(stage, node, self.ending) if stage.setup else stage.function
+            return call_stage.core_for(stage, function, concurrency)
+        return lambda graph, settings: graph.add_call(settings, hand_over, _core.Style.asynchronous)
+
+    def start(self, consumers_loop: "Loop | None") -> None:
+        plan = self._plan
+        # A source that can be read in both ways is read as its consumer reads.
+        as_async = [
+            isinstance(source, AsyncIterable)
+            and (consumers_loop is not None or not isinstance(source, Iterable))
+            for source in plan.sources
+        ]
+        if self.loop and (self._has_async_stage or any(as_async)):
+            self.loop.open(consumers_loop)
+        for stage, upstream, segment in zip(
+            self._heads, self.segments, self.segments[1:], strict=False
+        ):
+            if stage.has_own_thread:
+                self._start_own_thread(stage, upstream, segment)
+            else:
+                segment.input.start(None)
+        if isinstance(plan.source, Merged):
+            self._start_merging(as_async)
+        elif plan.sources:
+            self._start_source(plan.source, *as_async)
+
+    def _start_reader(self, reader: Reader) -> None:
+        self.readers.append(reader)
+        reader.start()
+
+    def _start_own_thread(self, stage: Stage, before: Segment, segment: Segment) -> None:
+        upstream = apply_stage.Upstream(self.core, before.output)
+        self.upstreams.append(upstream)
+        function = stage.function or functools.partial(batch_stage.timed_batches, stage)
+        items = apply_stage.applied(function, upstream, segment.input)
+        name = f"pipeline {segment.head.state.label}"
+        self._start_reader(
+            Reader(self.core, segment, items, stage.variables, self.arenas.cpus, name)
+        )
+
+    def _start_source(self, source: Any, is_async: bool) -> None:
+        first = self.segments[0]
+        if self.loop and is_async:
+            first.input.start(self.loop.read(source, NOT_READY, first.wake))
+        elif type(source) in (list, tuple, range):
+            starter(first.input, source)()
+        else:
+            variables = self._plan.variables
+            self._start_reader(Reader(self.core, first, source, variables, self.arenas.cpus))
+
+    def _start_merging(self, as_async: list[bool]) -> None:
+        variables = self._plan.variables
+        merge = Merge(self.core, self.segments[0], len(as_async))
+        for source, is_async in zip(self._plan.sources, as_async, strict=True):
+            if self.loop and is_async:
+                variables.copy().run(self.loop.start, merge.read_async, source, self.loop)
+            else:
+                self._start_reader(MergeReader(merge, source, variables, self.arenas.cpus))
+
+    def discard(self) -> None:
+        """Lets go of the items that an unfinished run left, and of the user's functions."""
+        for segment in self.segments:
+            segment.discard()
+        for stage in self.async_stages:
+            stage.discard()
+        for remote in self.executor_stages:
+            remote.discard()
+        self.core.forget_bodies()

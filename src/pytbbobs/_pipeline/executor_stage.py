@@ -1,0 +1,61 @@
+"""A stage whose calls go to a concurrent.futures.Executor. A gate keeps count of those out."""
+
+import concurrent.futures
+import functools
+from concurrent.futures import Executor, Future
+from typing import Any
+
+from pytbbobs import _core
+from pytbbobs._pipeline.stage import NO_CALL, Stage
+from pytbbobs._pipeline.stage_node import StageNode
+
+
+class ExecutorStage:
+    def __init__(self, stage: Stage, executor: Executor, node: StageNode) -> None:
+        self._stage: Stage | None = stage  # until the run has ended
+        self._executor, self._node = executor, node
+        self._out: set[Future[Any]] = set()
+
+    def hand_over(self, item: object, position: int) -> None:
+        if not (stage := self._stage):
+            return
+        argument = stage.before_call(item) if stage.before_call else item
+        if argument is NO_CALL:
+            return _core.complete(self._node.state.cores[0], position, None, False, False)
+        future = self._executor.submit(stage.function, argument)
+        self._out.add(future)
+        future.add_done_callback(functools.partial(self._on_done, [item], position))
+
+    def _on_done(self, held: list[object], position: int, future: Future[Any]) -> None:
+        """A future keeps its callbacks, so the item is taken out of this one."""
+        item = held.pop()
+        if (stage := self._stage) and not self._node.state.graph.core.cancelled():
+            stage.variables.copy().run(self._send_on, stage, item, position, future)
+        self._out.discard(future)
+
+    def _send_on(self, stage: Stage, item: object, position: int, future: Future[Any]) -> None:
+        try:
+            result, kept = future.result(), True
+            if stage.after_call:
+                result = stage.after_call(item, result)
+            if stage.kind == "filter":
+                result, kept = item, bool(result)
+            elif stage.kind == "flat_map":
+                result = _core.expand(item, result, False)
+        except BaseException as exception:
+            self._node.complete_with_failure(item, position, exception)
+            del item, future, stage  # a failure's traceback keeps this frame
+        else:
+            _core.complete(self._node.state.cores[0], position, result, kept, False)
+
+    def discard(self) -> None:
+        self._stage = None
+        for future in self._out.copy():
+            future.cancel()
+
+    def is_busy(self) -> bool:
+        return bool(self._out)
+
+    def wait(self, timeout: float | None) -> None:
+        """For the calls that had started when the run ended."""
+        concurrent.futures.wait([each for each in self._out.copy() if not each.done()], timeout)

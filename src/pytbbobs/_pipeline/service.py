@@ -1,0 +1,217 @@
+"""A pipeline that takes requests, and answers each through a future."""
+
+import weakref
+from concurrent.futures import Future
+from typing import Any, Generic, Self, TypeVar
+
+from pytbbobs import _core
+from pytbbobs._pipeline.intake import Intake
+from pytbbobs._pipeline.plan import Plan
+from pytbbobs._pipeline.requests import Request, Requests
+from pytbbobs._pipeline.run import AFTER_FAILURE, IN_FULL, Run
+from pytbbobs._pipeline.stage import END, NOT_READY
+from pytbbobs._runtime import checks, process, signals
+from pytbbobs._runtime.publishing import public
+from pytbbobs._runtime.subclassing import HasState
+from pytbbobs.flow._stats import Stats
+
+T = TypeVar("T", covariant=True)
+
+_open: set["_ServiceState"] = set()
+
+
+class _ServiceState:
+    def __init__(self, plan: Plan) -> None:
+        self.requests = Requests()
+        self.run = Run(self.requests.plan_for(plan))
+        self.graph = self.run.graph._pytbbobs.core
+        self.intake = Intake(self.graph, self.run.segments[0].input)
+        self._failure: BaseException | None = None
+        self._ended = _core.Latch()
+        self._on_output = self._look_for_end
+        self.graph.keep(self._on_output)
+
+    def start(self) -> None:
+        try:
+            _open.add(self)
+            self._look_for_end()
+            self.run.start(None)
+        except BaseException:
+            self.abort(None)
+            raise
+
+    def _look_for_end(self) -> None:
+        """The last stage passes nothing on, so the output gives only the end or a failure."""
+        try:
+            if self.run.segments[-1].output.poll(NOT_READY, END, self._on_output) is NOT_READY:
+                return
+            self.run.finish()
+        except BaseException as exception:
+            self._failure = self._failure or exception
+        self.abort(self._failure)
+
+    def abort(self, cause: BaseException | None) -> None:
+        """Answers every request now. Safe to repeat."""
+        self.run.close(cause)
+        if self._failure is None:
+            self.requests.cancel_unstarted()
+        self.requests.fail_all(
+            self._failure or RuntimeError("the service was stopped before this request finished")
+        )
+        self._ended.set()
+        _open.discard(self)
+
+    def stop_accepting(self) -> None:
+        self.run.segments[0].input.stop()
+
+    def close(self, cause: BaseException | None) -> None:
+        """`cause` is the exception with which a `with` block is ending."""
+        if _core.stopped():
+            return
+        try:
+            self.stop_accepting()
+            if signals.is_urgent(cause):
+                self.abort(cause)
+                return self.run.wait(AFTER_FAILURE)
+            if cause is not None and not isinstance(cause, Exception):
+                self.requests.cancel_unstarted()
+            if self.graph.is_running_here():
+                return
+            self._ended.wait(None)
+        except BaseException as interrupt:
+            self.abort(interrupt)
+            raise
+        self.run.wait(IN_FULL)
+        if cause is None:
+            self.run.raise_closing_failure()
+
+    def new_request(self, value: object) -> Request:
+        _core.require_running()
+        request = Request(value)
+        self.requests.unanswered.add(request)
+        return request
+
+    def refusal(self, accepted: bool | None, timeout: float | None) -> Exception:
+        if accepted is None:
+            return TimeoutError(f"the service had no room for a request within {timeout} seconds")
+        refusal = RuntimeError("the service has been closed, and takes no more requests")
+        refusal.__cause__ = self._failure or self.run.graph._pytbbobs.failures.first()
+        return refusal
+
+    def withdraw(self, request: Request) -> None:
+        """For one whose future nobody will get. It may have gone in already."""
+        request.future.cancel()
+        self.requests.unanswered.discard(request)
+
+
+@public
+class Service(HasState, Generic[T]):
+    """A running pipeline that takes requests. `Pipeline.serve()` makes it.
+
+    Leaving its `with` block finishes the requests that were accepted. If the block ends with
+    Ctrl-C or a cancellation, those that have not started are cancelled instead.
+    """
+
+    def __init__(self, state: _ServiceState) -> None:
+        self._pytbbobs = state
+        weakref.finalize(self, state.stop_accepting).atexit = False
+
+    def submit(self, request: object, *, timeout: float | None = None) -> Future[T]:
+        """Waits for room, and returns a future for the result. Any thread may call it.
+
+        The future can be cancelled until its first stage starts.
+
+        Raises:
+            TimeoutError: There was no room within `timeout` seconds.
+            RuntimeError: The service has been closed.
+        """
+        state, timeout = self._pytbbobs, checks.seconds_or_none("timeout", timeout)
+        item = state.new_request(request)
+        try:
+            if (accepted := state.intake.try_put(item)) is None:
+                if timeout is None and state.graph.is_running_here():
+                    raise RuntimeError(
+                        "the service is full, and one of its own stages or callbacks cannot wait "
+                        "for room: submit from another thread, or raise max_in_flight"
+                    )
+                accepted = state.intake.put(item, timeout)
+            if not accepted:
+                raise state.refusal(accepted, timeout)
+        except BaseException:
+            state.withdraw(item)
+            raise
+        return item.future
+
+    async def submit_async(self, request: object, *, timeout: float | None = None) -> T:
+        """As `submit`, without blocking the event loop, and returns the result itself.
+
+        `timeout` is for the wait for room. Cancelling the task cancels an unstarted request.
+        """
+        from pytbbobs._runtime.loops import running_loop
+
+        state, timeout = self._pytbbobs, checks.seconds_or_none("timeout", timeout)
+        loop = running_loop()
+        answered = loop.semaphore(0)
+        item = state.new_request(request)
+        future: Future[T] = item.future
+        try:
+            future.add_done_callback(lambda _: loop.call(answered.release))
+            if (accepted := state.intake.try_put(item)) is None:
+                accepted = await state.intake.put_async(item, timeout, loop)
+            if not accepted:
+                raise state.refusal(accepted, timeout)
+            await answered.acquire()
+        except BaseException:
+            state.withdraw(item)
+            raise
+        try:
+            return future.result()
+        finally:
+            del future, item  # a failure's traceback keeps this frame
+
+    def stats(self) -> Stats:
+        """Each stage's counts."""
+        return self._pytbbobs.run.graph.stats()
+
+    def close(self) -> None:
+        """Refuses new requests, and waits until those that were accepted have their answers."""
+        self._pytbbobs.close(None)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        self._pytbbobs.close(exception)
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(
+        self, kind: object, exception: BaseException | None, traceback: object
+    ) -> None:
+        from pytbbobs._runtime.loops import running_loop
+
+        self._pytbbobs.stop_accepting()
+        await running_loop().in_thread(self._pytbbobs.close, exception)
+
+    def __repr__(self) -> str:
+        return f"<pytbbobs.Service unanswered={len(self._pytbbobs.requests.unanswered)}>"
+
+
+def serve(plan: Plan) -> tuple[Run, Service[Any]]:
+    state = _ServiceState(plan)
+    service: Service[Any] = Service(state)
+    state.start()
+    return state.run, service
+
+
+def _close_all() -> None:
+    try:
+        for state in _open.copy():
+            state.close(None)
+    finally:
+        for state in _open.copy():
+            state.abort(None)
+
+
+process.before_exit.append(_close_all)
