@@ -25,14 +25,21 @@ ifneq ($(FLAVOUR),release)
 DEFINES += -Ccmake.build-type=None -Cinstall.strip=false -Ccmake.define.CMAKE_CXX_FLAGS="-O1 -g1"
 endif
 RUN := $(WITH) $(BIN)/python
+IN_GUEST := env PYTHONPATH=tests $(RUN) tests/numa/run.py
 
-.PHONY: demo test build lint api docs bench stress exits sanitize wheels installs
+.PHONY: demo test test-numa build lint api docs bench stress exits sanitize wheels installs
 
 demo: build
 	@$(RUN) -m pytbbobs demo
 
 test: build $(PLACE)/test.group
 	$(RUN) -m pytest $(TESTS)
+
+# The guest is slow, and cannot write bytecode. TESTS is part of a test's name here.
+test-numa: build
+	$(BIN)/python -m compileall -q src/pytbbobs tests/numa tests/seccomp.py
+	NODES=2 CORES=2 THREADS=2 tools/numa-vm $(IN_GUEST) two_nodes $(TESTS)
+	NODES=4 CORES=1 THREADS=1 MEMORYLESS=1 tools/numa-vm $(IN_GUEST) four_nodes $(TESTS)
 
 lint: build $(PLACE)/test.group $(PLACE)/lint.group
 	$(BIN)/ruff check .

@@ -24,6 +24,7 @@ nav:
   - Getting started: index.md
   - Arenas and constraints: arenas.md
   - Placing work on NUMA nodes: placement.md
+  - Memory on NUMA nodes: memory.md
   - Threads that stay: dedicated.md
   - Limits on threads: limits.md
   - Observers and pinning: observers.md

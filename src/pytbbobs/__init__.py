@@ -13,7 +13,7 @@ from pytbbobs._integrations import registration as _registration  # noqa: F401
 from pytbbobs._runtime.moved import alias_moved_modules as _alias_moved_modules
 
 if _typing.TYPE_CHECKING:
-    from pytbbobs import flow, info, this_task_arena
+    from pytbbobs import flow, info, memory, this_task_arena
     from pytbbobs._arenas.arena import TaskArena, create_numa_task_arenas
     from pytbbobs._arenas.constraints import Constraints, automatic
     from pytbbobs._arenas.control import GlobalControl, finalize
@@ -50,6 +50,7 @@ __all__ = [
     "finalize",
     "flow",
     "info",
+    "memory",
     "parallel_for",
     "this_task_arena",
     "trace",

@@ -16,7 +16,7 @@ POSITIONAL = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 def public_names():
     from pytbbobs import distributed
 
-    for module in (tbb, flow, tbb.info, tbb.this_task_arena, distributed):
+    for module in (tbb, flow, tbb.info, tbb.memory, tbb.this_task_arena, distributed):
         for name in module.__all__:
             yield f"{module.__name__}.{name}", (value := getattr(module, name))
             for base in reversed(value.__mro__) if inspect.isclass(value) else ():

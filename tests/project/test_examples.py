@@ -59,6 +59,17 @@ def test_placement_examples(name, topology, expected):
     assert lines == [line.format(**masks) for line in expected]
 
 
+def test_array_per_numa_node():
+    *parts, total = output(EXAMPLES / "array_per_numa_node.py")
+    assert parts and all(re.fullmatch(r"CPUs .*: pages on nodes \[\d+\]", part) for part in parts)
+    assert total == f"sum: {sum(range(10_000_000))}"
+
+
+def test_the_numa_benchmark_says_when_there_is_one_node():
+    lines = output(ROOT / "benchmarks" / "numa.py", "--mib=8", "--rounds=1", cpus=CPUS[:1])
+    assert lines[-3].split()[0] == "local" and "only one NUMA node" in lines[-1]
+
+
 def test_find_duplicates(tmp_path):
     (tmp_path / "deep").mkdir()
     for name, content in {"a": "x", "deep/é b": "x", "c": "y", "d": "", "e": ""}.items():

@@ -10,7 +10,7 @@ from support import ROOT
 CPP, PACKAGE = ROOT / "src" / "cpp", ROOT / "src" / "pytbbobs"
 CPP_LAYERS = "platform tbb_private python trace arena wait tasks flow pipeline bindings"
 PYTHON_LAYERS = """_core _runtime _arenas _tasks flow _pipeline _tracing _integrations
-    info this_task_arena distributed __init__ demo _cli __main__"""
+    info memory this_task_arena distributed __init__ demo _cli __main__"""
 CPP_FILES = {str(path.relative_to(CPP)): path.read_text() for path in CPP.rglob("*.?pp")}
 
 

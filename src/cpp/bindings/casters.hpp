@@ -37,6 +37,7 @@ template <class Value> Value* value_of(PyObject* self) {
     return static_cast<Value*>(instance->simple_value_holder[0]);
 }
 
+void bind_platform(py::module_& module);
 void bind_python(py::module_& module);
 void bind_trace(py::module_& module);
 void bind_arena(py::module_& module);

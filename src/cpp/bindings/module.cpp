@@ -17,6 +17,7 @@ void refuse_later_onetbb() {
 
 PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
     refuse_later_onetbb();
+    pytbbobs::bind_platform(module);
     pytbbobs::bind_python(module);
     pytbbobs::bind_trace(module);
     pytbbobs::bind_arena(module);
