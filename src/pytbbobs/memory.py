@@ -93,7 +93,9 @@ def locate(buffer: object) -> dict[int, int]:
 def _kernels_nodes() -> dict[int, set[int]]:
     """Each one's CPUs. oneTBB's topology would not do, since hwloc can be given a made-up one."""
     return {
-        int(folder.removeprefix(_NODE)): {int(n[3:]) for n in glob.glob("cpu[0-9]*", root_dir=folder)}
+        int(folder.removeprefix(_NODE)): {
+            int(n[3:]) for n in glob.glob("cpu[0-9]*", root_dir=folder)
+        }
         for folder in glob.glob(f"{_NODE}[0-9]*")
     }
 
@@ -151,4 +153,6 @@ def _explaining_refusals() -> Iterator[None]:
     except OSError as error:
         if error.filename is None or error.errno not in _WHY_REFUSED:
             raise
-        raise OSError(error.errno, f"{error.filename} failed: {_WHY_REFUSED[error.errno]}") from None
+        raise OSError(
+            error.errno, f"{error.filename} failed: {_WHY_REFUSED[error.errno]}"
+        ) from None

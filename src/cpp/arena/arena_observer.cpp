@@ -104,6 +104,7 @@ std::shared_ptr<Subscription> ArenaObserver::subscription_after(std::uint64_t se
     if (slot.in_hooks || stopped())
         return;
     slot.epoch = epoch_.load();
+    InnerThreads::catch_up(&slot);
     slot.in_hooks = true;
     end_disabled_entries(slot);
     make_new_entries(slot);
@@ -157,6 +158,7 @@ void ArenaObserver::answer_closing_observers(ThreadContext& thread) noexcept {
 }
 
 void ArenaObserver::prepare_thread(OccupiedSlot& slot) {
+    slot.inner_threads.arena = inner_threads.limit ? &inner_threads : nullptr;
     if ((slot.sets_mask = is_pinned()) && !onetbb_binds) {
         slot.outer_mask.read();
         mask.apply();

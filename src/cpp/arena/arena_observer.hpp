@@ -66,6 +66,7 @@ class ArenaObserver final : public tbb::task_scheduler_observer {
     const bool onetbb_binds, dedicated, renumbers_slots;
     // Of the thread that made the arena. An implicit one follows its thread.
     std::atomic<FloatingPointMode> floating_point_mode{FloatingPointMode::current()};
+    InnerThreads inner_threads;
     WaitList slot_waiters;
     PyObject* weak_arena = nullptr; // the arena's Python object
 

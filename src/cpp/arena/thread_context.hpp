@@ -1,6 +1,7 @@
 // Where one thread is: the arenas that it has entered, and the calls that it is inside.
 #pragma once
 
+#include "arena/inner_threads.hpp"
 #include "arena/isolation.hpp"
 #include "platform/affinity.hpp"
 #include "platform/floating_point.hpp"
@@ -51,6 +52,8 @@ struct OccupiedSlot {
 
     std::optional<FloatingPointMode> outer_mode; // once the arena or a hook has replaced it
     std::optional<FloatingPointMode> own_mode;   // which a hook has set in place of the arena's
+
+    InnerThreads::Changes inner_threads;
 };
 
 // How many arenas deep the thread is, for a thread that wants to change this one's mask.
@@ -141,6 +144,11 @@ struct Frame {
     TaskFilter* filter = nullptr;   // of a wait
     ObserverEntry* entry = nullptr; // of a hook
     const Caller* caller = nullptr; // of an execute() that was handed to this thread
+
+  private:
+    InnerThreads::Guard inner_threads_{(kind == Kind::task || kind == Kind::execute) && thread.slot
+                                           ? &thread.slot->inner_threads
+                                           : nullptr};
 };
 
 inline IsolationTag ThreadContext::isolation() const {

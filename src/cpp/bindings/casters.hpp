@@ -41,6 +41,7 @@ void bind_platform(py::module_& module);
 void bind_python(py::module_& module);
 void bind_trace(py::module_& module);
 void bind_arena(py::module_& module);
+void bind_inner_threads(py::module_& module);
 void bind_wait(py::module_& module);
 void bind_tasks(py::module_& module);
 void bind_flow(py::module_& module);

@@ -21,6 +21,7 @@ PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
     pytbbobs::bind_python(module);
     pytbbobs::bind_trace(module);
     pytbbobs::bind_arena(module);
+    pytbbobs::bind_inner_threads(module);
     pytbbobs::bind_wait(module);
     pytbbobs::bind_tasks(module);
     pytbbobs::bind_flow(module);

@@ -82,7 +82,8 @@ std::size_t resident_pages(PageRange range) {
     std::vector<unsigned char> flags((range.stop - range.start) / page_bytes);
     check(mincore(reinterpret_cast<void*>(range.start), range.stop - range.start, flags.data()),
           "mincore");
-    return static_cast<std::size_t>(std::ranges::count_if(flags, [](int flag) { return flag & 1; }));
+    return static_cast<std::size_t>(
+        std::ranges::count_if(flags, [](int flag) { return flag & 1; }));
 }
 
 } // namespace pytbbobs

@@ -10,6 +10,7 @@ from typing import Any, Literal, ParamSpec, TypeVar
 
 from pytbbobs import _core
 from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints, automatic
+from pytbbobs._arenas.inner_threads import checked_inner_threads
 from pytbbobs._arenas.limits import limits
 from pytbbobs._arenas.placement import concurrency_of, cpus_of, numa_nodes, placement_of
 from pytbbobs._arenas.state import (
@@ -37,6 +38,7 @@ def _settings(
     leave_policy: str,
     name: str | None,
     dedicated: bool,
+    inner_threads: int | None,
 ) -> Settings:
     if isinstance(n_or_constraints, Constraints):
         constraints = dataclasses.replace(n_or_constraints)
@@ -49,7 +51,14 @@ def _settings(
     checks.text_or_none("name", name)
     checks.one_of("dedicated", dedicated, (False, True))
     return Settings(
-        constraints, concurrency, reserved_slots, priority, leave_policy, name, dedicated
+        constraints,
+        concurrency,
+        reserved_slots,
+        priority,
+        leave_policy,
+        name,
+        dedicated,
+        inner_threads=checked_inner_threads(inner_threads),
     )
 
 
@@ -71,6 +80,10 @@ class TaskArena(HasState):
     Those move between arenas. With `dedicated`, the arena has threads of its own instead, which
     start as work needs them, serve no other arena, and end with it.
 
+    `inner_threads` is the most threads that OpenMP, MKL, OpenBLAS or numba may use for one call
+    that is made in the arena. It needs threadpoolctl. For most builds of OpenBLAS, it applies to
+    the whole process while the arena is running work.
+
     The settings are checked at once, and the arena is initialised when it is first used.
     """
 
@@ -83,9 +96,10 @@ class TaskArena(HasState):
         leave_policy: LeavePolicy = "automatic",
         name: str | None = None,
         dedicated: bool = False,
+        inner_threads: int | None = None,
     ) -> None:
         settings = _settings(
-            n_or_constraints, reserved_slots, priority, leave_policy, name, dedicated
+            n_or_constraints, reserved_slots, priority, leave_policy, name, dedicated, inner_threads
         )
         self._pytbbobs = ArenaHandle(settings)
 
@@ -114,6 +128,7 @@ class TaskArena(HasState):
                 old.leave_policy if leave_policy is None else leave_policy,
                 old.name,
                 old.dedicated,
+                old.inner_threads,
             )
             new = checked._replace(thread_name_prefix=old.thread_name_prefix)
             if new != old and handle.state is not None:
@@ -163,6 +178,11 @@ class TaskArena(HasState):
         """Whether the arena has threads of its own."""
         return self._pytbbobs.settings.dedicated
 
+    @property
+    def inner_threads(self) -> int | None:
+        """The most threads that another library may use for one call in the arena."""
+        return self._pytbbobs.settings.inner_threads
+
     def execute(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
         """Calls `fn` inside the arena, and returns its result or raises its exception.
 
@@ -203,6 +223,7 @@ class TaskArena(HasState):
         fields["cpus"] = cpu_lists.text(fields["cpus"] or ()) or automatic
         shown += [f"{name}={value}" for name, value in fields.items() if value != automatic]
         shown += [f"reserved_slots={settings.reserved_slots}"]
+        shown += [f"inner_threads={settings.inner_threads}"] * bool(settings.inner_threads)
         shown += ["dedicated"] * settings.dedicated
         shown += ["active" if self._pytbbobs.state else "inactive"]
         return f"<pytbbobs.TaskArena {' '.join(shown)}>"
@@ -277,7 +298,11 @@ def enqueue_in(
 
 @public
 def create_numa_task_arenas(
-    constraints: Constraints | None = None, reserved_slots: int = 0, *, dedicated: bool = False
+    constraints: Constraints | None = None,
+    reserved_slots: int = 0,
+    *,
+    dedicated: bool = False,
+    inner_threads: int | None = None,
 ) -> list[TaskArena]:
     """One uninitialised arena for each NUMA node, each with the other constraints given.
 
@@ -294,7 +319,7 @@ def create_numa_task_arenas(
     # Without tbbbind the list is [-1]; asking for node 0 then gives the error that says so.
     each_node = [dataclasses.replace(constraints, numa_id=max(node, 0)) for node in numa_nodes()]
     return [
-        TaskArena(each, reserved_slots, dedicated=dedicated)
+        TaskArena(each, reserved_slots, dedicated=dedicated, inner_threads=inner_threads)
         for each in each_node
         if len(each_node) == 1 or _leaves_a_cpu(each)
     ]

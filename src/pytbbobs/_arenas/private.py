@@ -56,8 +56,17 @@ def enclosing_constraints() -> Constraints:
     return dataclasses.replace(outer.settings.constraints, max_concurrency=automatic)
 
 
-def shared_arena(constraints: Constraints, slots: int, name: str) -> ArenaState:
-    return ArenaState(Settings(constraints, slots, 1, name=name), explicit=False)
+def _private_arena(settings: Settings, made_in: ArenaState | None) -> ArenaState:
+    """It inherits `inner_threads` from the caller's arenas, and the one its job was made in."""
+    bounds = [_core.inner_threads_here(), made_in.settings.inner_threads if made_in else None]
+    lowest = min(filter(None, bounds), default=None)
+    return ArenaState(settings._replace(inner_threads=lowest), explicit=False)
+
+
+def shared_arena(
+    constraints: Constraints, slots: int, name: str, *, made_in: ArenaState | None = None
+) -> ArenaState:
+    return _private_arena(Settings(constraints, slots, 1, name=name), made_in)
 
 
 def dedicated_arena(
@@ -67,6 +76,7 @@ def dedicated_arena(
     *,
     thread_name_prefix: str = "",
     callers: int = 0,
+    made_in: ArenaState | None = None,
 ) -> ArenaState:
     """With no reserved slot. `callers` of its threads run in place of one that waits."""
     if slots is None or has_fixed_slots(constraints):
@@ -74,10 +84,14 @@ def dedicated_arena(
     settings = Settings(
         constraints, slots, 0, name=name, dedicated=True, thread_name_prefix=thread_name_prefix
     )
-    arena = ArenaState(settings, explicit=False)
+    arena = _private_arena(settings, made_in)
     arena.count_workers(slots - callers)
     return arena
 
 
-def arena_for(where: Where, slots: int | None, name: str | None) -> ArenaState:
-    return activate(where) if isinstance(where, TaskArena) else dedicated_arena(where, slots, name)
+def arena_for(
+    where: Where, slots: int | None, name: str | None, *, made_in: ArenaState | None = None
+) -> ArenaState:
+    if isinstance(where, TaskArena):
+        return activate(where)
+    return dedicated_arena(where, slots, name, made_in=made_in)

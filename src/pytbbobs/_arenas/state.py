@@ -9,6 +9,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.arena_cpus import ArenaCpus
 from pytbbobs._arenas.constraints import Constraints
 from pytbbobs._arenas.defaults import default_limit
+from pytbbobs._arenas.inner_threads import find_libraries
 from pytbbobs._arenas.limits import limits
 from pytbbobs._arenas.placement import cpus_of, placement_of
 from pytbbobs._runtime import green_threads, registry
@@ -29,6 +30,7 @@ class Settings(NamedTuple):
     name: str | None = None
     dedicated: bool = False
     thread_name_prefix: str = ""  # by default the name
+    inner_threads: int | None = None
 
 
 def new_threads() -> _core.DedicatedThreads:
@@ -68,6 +70,8 @@ class ArenaState(_core.Arena):
         placement = placement_of(settings.constraints)
         pinned, cpus = placement.is_pinned(), cpus_of(settings.constraints)
         prefix = settings.thread_name_prefix or settings.name or f"TaskArena-{next(_unnamed)}"
+        if settings.inner_threads:
+            find_libraries()
         super().__init__(
             *placement[:3],
             settings.concurrency,
@@ -78,6 +82,8 @@ class ArenaState(_core.Arena):
             threads,
             prefix.encode(errors="surrogatepass"),
         )
+        if settings.inner_threads:
+            _core.limit_inner_threads(self, settings.inner_threads)
         self.cpus = ArenaCpus(self.dedicated_cpus() or cpus)
 
     def count_workers(self, workers: int) -> None:

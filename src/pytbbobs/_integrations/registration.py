@@ -1,6 +1,6 @@
 """Offers our parts to joblib and threadpoolctl, whichever package is imported first."""
 
-from pytbbobs._integrations.import_hook import after_import
+from pytbbobs._runtime.import_hook import after_import
 
 
 def _register_with_joblib() -> None:

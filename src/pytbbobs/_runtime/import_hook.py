@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Sequence
-from importlib.machinery import ModuleSpec
+from importlib.machinery import ExtensionFileLoader, ModuleSpec
 from types import ModuleType
 from typing import Any, cast
 
@@ -14,20 +14,25 @@ def after_import(name: str, callback: Callable[[], object]) -> None:
         sys.meta_path.insert(0, _Finder(name, callback))
 
 
-class _Finder:
-    """Leaves the search to the finders behind it."""
+def after_each_extension(callback: Callable[[], object]) -> None:
+    sys.meta_path.insert(0, _Finder(None, callback))
 
-    def __init__(self, name: str, callback: Callable[[], object]) -> None:
+
+class _Finder:
+    """Leaves the search to the finders behind it. With no name, it is for extension modules."""
+
+    def __init__(self, name: str | None, callback: Callable[[], object]) -> None:
         self._name, self._callback = name, callback
 
     def find_spec(
         self, name: str, path: Sequence[str] | None, target: ModuleType | None = None
     ) -> ModuleSpec | None:
-        if name != self._name:
+        if self._name not in (name, None):
             return None
         for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
             if hasattr(finder, "find_spec") and (spec := finder.find_spec(name, path, target)):
-                if hasattr(spec.loader, "exec_module"):
+                is_wanted = self._name or isinstance(spec.loader, ExtensionFileLoader)
+                if is_wanted and hasattr(spec.loader, "exec_module"):
                     spec.loader = cast(Any, _Loader(spec.loader, self._callback))
                 return spec
         return None

@@ -1,0 +1,26 @@
+// Binds arena/inner_threads.hpp.
+#include "arena/arena.hpp"
+#include "bindings/casters.hpp"
+#include "platform/libraries.hpp"
+#include "python/gil.hpp"
+
+namespace pytbbobs {
+
+void bind_inner_threads(py::module_& module) {
+    module.def("limit_inner_threads",
+               [](Arena& arena, int limit) { arena.observer().inner_threads.limit = limit; });
+    module.def("inner_threads_here", InnerThreads::limit_here);
+    module.def("set_library_search", InnerThreads::set_search);
+    module.def("request_library_search", InnerThreads::request_search);
+    module.def("library_loads", [] {
+        Detached detached;
+        return library_loads();
+    });
+    module.def("add_thread_setting", [](int scope, std::uintptr_t get, std::uintptr_t set) {
+        Detached detached;
+        InnerThreads::add_setting({static_cast<ThreadSetting::Scope>(scope),
+                                   reinterpret_cast<int (*)()>(get), reinterpret_cast<void*>(set)});
+    });
+}
+
+} // namespace pytbbobs
