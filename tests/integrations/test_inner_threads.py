@@ -73,7 +73,7 @@ def many():
 
 
 WORK = """
-import faulthandler, os, sys; faulthandler.dump_traceback_later(90, exit=True)
+import faulthandler, os, sys; faulthandler.dump_traceback_later(60, exit=True)
 sys.path[:0] = {path!r}
 import pytbbobs as tbb
 from test_inner_threads import {job} as job
@@ -151,6 +151,7 @@ def test_no_more_threads_than_that_do_the_work(job, unbounded):
     assert list(map(int, result.stdout.split())) == [1, 1, 2, unbounded, unbounded]
 
 
+@pytest.mark.usefixtures("ending_dedicated_arenas")
 @pytest.mark.parametrize("dedicated", [False, True])
 def test_it_holds_on_every_thread_and_ends_with_the_work(many, threads, dedicated):
     arena = tbb.TaskArena(3, dedicated=dedicated, inner_threads=1)
@@ -222,28 +223,22 @@ def test_a_threadpoolctl_block_may_end_while_the_arena_is_busy(many):
     result()
 
 
-@pytest.mark.parametrize(
-    "make",
-    [
-        lambda fn: tbb.ArenaExecutor(1).map(fn, [0]),
-        lambda fn: tbb.ArenaExecutor(1, arena=tbb.Constraints()).map(fn, [0]),
-        lambda fn: tbb.Pipeline([0]).map(fn),
-        lambda fn: tbb.Pipeline([0]).map(fn, concurrency=3),
-        lambda fn: tbb.Pipeline([0]).map(fn, arena=tbb.Constraints()),
-    ],
-)
-def test_what_is_made_in_the_arena_keeps_it_afterwards(many, ending_dedicated_arenas, make):
-    left = threading.Event()
+def bound_and_settings(_=None):
+    return tbb.TaskArena.attach().inner_threads, *settings()
 
-    def body(_):
-        expect(left)
-        return tbb.TaskArena.attach().inner_threads, *settings()
 
-    arena = tbb.TaskArena(1, inner_threads=1)
-    results = arena.execute(make, body)
-    left.set()
-    assert list(results) == [(1, 1, 1)]
-    assert on_every_thread(arena, lambda: list(make(body))) == [[(1, 1, 1)]]
+@pytest.mark.parametrize("where", [None, tbb.Constraints()])
+def test_an_executor_that_is_made_in_the_arena_keeps_it(many, ending_dedicated_arenas, where):
+    with tbb.TaskArena(1, inner_threads=1).execute(tbb.ArenaExecutor, arena=where) as executor:
+        assert executor.submit(bound_and_settings).result() == (1, 1, 1)
+
+
+@pytest.mark.parametrize("options", [{}, {"concurrency": 3}, {"arena": tbb.Constraints()}])
+def test_a_pipeline_that_a_task_reads_keeps_it(many, ending_dedicated_arenas, options):
+    def read():
+        return list(tbb.Pipeline([0]).map(bound_and_settings, **options))
+
+    assert on_every_thread(tbb.TaskArena(1, inner_threads=1), read) == [[(1, 1, 1)]]
 
 
 @own_process

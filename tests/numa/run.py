@@ -7,6 +7,7 @@ forks for each test. pytbbobs has not been used by then, so a test may first con
 import faulthandler
 import importlib
 import os
+import signal
 import sys
 import time
 import traceback
@@ -21,7 +22,9 @@ def passes(test):
     if child := os.fork():
         return os.waitpid(child, 0)[1] == 0
     faulthandler.enable()
-    faulthandler.dump_traceback_later(TIMEOUT, exit=True)
+    # A watchdog thread would keep all the CPUs in a process that a test confines.
+    faulthandler.register(signal.SIGALRM, chain=True)
+    signal.alarm(TIMEOUT)
     try:
         test()
     except BaseException:

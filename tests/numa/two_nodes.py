@@ -55,12 +55,16 @@ def test_siblings_are_used_last_or_not_at_all():
         same(on_every_thread(arena, mask), [{4, 6}] * 2)
 
 
-def test_a_cpuset_bounds_cpus_and_memory():
-    join_cgroup({"cpuset.cpus": "1-2,5", "cpuset.mems": "1"})
+def test_a_cpuset_bounds_the_cpus():
+    join_cgroup({"cpuset.cpus": "1-2,5"})
     same([arena.execute(mask) for arena in tbb.create_numa_task_arenas()], [{1, 2}, {5}])
     same([cpu.id for cpu in tbb.info.topology().cpus], [1, 2, 5])
     with raises(ValueError, "[1, 2, 5]"):
         tbb.TaskArena(tbb.Constraints(cpus={0}))
+
+
+def test_a_cpuset_bounds_the_memory():
+    join_cgroup({"cpuset.mems": "1"})
     same(locate(touch(allocate(8 * PAGE, BOTH))), {1: 8})
     with raises(OSError, "cpuset forbids it; the nodes whose memory it may use are [1]"):
         allocate(PAGE, tbb.Constraints(cpus={1}))
@@ -90,6 +94,12 @@ def test_a_process_that_its_mask_confines_to_node_1():
 def test_a_process_that_a_cpuset_confines_to_node_1():
     join_cgroup({"cpuset.cpus": "4-7", "cpuset.mems": "1"})
     check_that_node_1_is_called_0()
+
+
+def test_a_thread_from_before_the_mask_brings_no_node_back():
+    threading.Thread(target=threading.Event().wait, daemon=True).start()
+    os.sched_setaffinity(0, CPUS[1])
+    same([arena.execute(mask) for arena in tbb.create_numa_task_arenas()], [CPUS[1]])
 
 
 def test_a_placed_pipelines_source_makes_its_data_on_the_node():

@@ -1,5 +1,6 @@
 // Binds arena/inner_threads.hpp.
 #include "arena/arena.hpp"
+#include "arena/scratch_arena.hpp"
 #include "bindings/casters.hpp"
 #include "platform/libraries.hpp"
 #include "python/gil.hpp"
@@ -12,6 +13,7 @@ void bind_inner_threads(py::module_& module) {
     module.def("inner_threads_here", InnerThreads::limit_here);
     module.def("set_library_search", InnerThreads::set_search);
     module.def("request_library_search", InnerThreads::request_search);
+    module.def("call_in_scratch_arena", call_in_scratch_arena);
     module.def("library_loads", [] {
         Detached detached;
         return library_loads();

@@ -31,6 +31,7 @@ def checked_inner_threads(value: object) -> int | None:
 
 def find_libraries() -> None:
     """Before an arena is made, so that a task seldom has to, and numba does not start in one."""
+    _core.require_running()
     _watch_imports()
     _search()
 
@@ -85,10 +86,13 @@ def _add_shared_libraries() -> None:
             _add(_THREAD_OVERRIDE, get, override)
 
 
+@functools.cache
 def _add_numba() -> None:
     importlib.import_module("numba")  # waits, if another thread is still importing it
     parallel = importlib.import_module("numba.np.ufunc.parallel")
-    parallel.get_num_threads()  # starts the threading layer, which keeps the setting
+    # This starts the threading layer, which keeps the setting. The tbb one spawns a task as it
+    # starts, and waits for that when the process ends.
+    _core.call_in_scratch_arena(parallel.get_num_threads)
     _add(_THREAD, parallel._get_num_threads, parallel._set_num_threads)
 
 
