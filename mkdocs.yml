@@ -33,6 +33,7 @@ nav:
   - The nodes: nodes.md
   - Pipelines: pipelines.md
   - Stages for real jobs: stages.md
+  - Running a stage in other processes: processes.md
   - Serving requests: serving.md
   - Other libraries: neighbours.md
   - Native bodies: native.md

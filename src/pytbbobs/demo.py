@@ -27,20 +27,20 @@ class Pin(tbb.TaskSchedulerObserver):
 
     def __init__(self, arena: tbb.TaskArena) -> None:
         super().__init__(arena)
-        self.local = threading.local()
+        self.cpus, self.local = sorted(arena.cpus), threading.local()
         self.log: list[tuple[object, ...]] = []
 
     def on_scheduler_entry(self, is_worker: bool) -> None:
-        self.local.mask = os.sched_getaffinity(0)
+        vars(self.local).setdefault("masks", []).append(os.sched_getaffinity(0))
         slot = tbb.this_task_arena.current_thread_index() or 0
-        cpu = sorted(self.local.mask)[slot % len(self.local.mask)]
+        cpu = self.cpus[slot % len(self.cpus)]
         os.sched_setaffinity(0, {cpu})
         name = f"{'worker' if is_worker else 'caller'} {threading.get_native_id()}"
         self.local.place = (name, slot, cpu)
         self.log.append((*self.local.place, "entry"))
 
     def on_scheduler_exit(self, is_worker: bool) -> None:
-        os.sched_setaffinity(0, self.local.mask)
+        os.sched_setaffinity(0, self.local.masks.pop())
         self.log.append((*self.local.place, "exit"))
 
     def table(self) -> str:

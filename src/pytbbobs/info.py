@@ -5,6 +5,7 @@ from pytbbobs._arenas.constraints import Constraints
 from pytbbobs._arenas.topology import Cpu, Topology
 
 __all__ = ["Cpu", "Topology", "core_types", "default_concurrency", "numa_nodes", "topology"]
+Cpu.__module__ = Topology.__module__ = __name__
 
 
 def numa_nodes() -> list[int]:

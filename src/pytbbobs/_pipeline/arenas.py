@@ -34,9 +34,17 @@ class RunArenas:
         self.own = self._spanning([arena for arena, _ in self._listed], 1 + len(plan.stages))
 
     def _dedicated(
-        self, constraints: Constraints, slots: int | None, name: str, callers: int = 0
+        self,
+        constraints: Constraints,
+        slots: int | None,
+        name: str,
+        callers: int = 0,
+        in_place_of: ArenaState | None = None,
     ) -> ArenaState:
-        self.private.append(private.dedicated_arena(constraints, slots, name, callers=callers))
+        made_in = in_place_of or self._plan.enclosing_arena
+        self.private.append(
+            private.dedicated_arena(constraints, slots, name, callers=callers, made_in=made_in)
+        )
         return self.private[-1]
 
     def _of_pipeline(self, where: private.Where | None) -> tuple[ArenaState, int]:
@@ -59,14 +67,14 @@ class RunArenas:
         # Tasks that each read a pipeline would fill the arena that they are in with idle readers.
         if enclosing and enclosing.has_free_slot() and not _core.in_task():
             return enclosing, default
-        return private.shared_arena(constraints, default, "pipeline"), default
+        return private.shared_arena(constraints, default, "pipeline", made_in=enclosing), default
 
     def _spanning(self, arenas: Sequence[ArenaState], slots: int) -> ArenaState:
         """For serial work on behalf of them all, which in one of them would wait for stages."""
         if len(arenas) == 1:
             return arenas[0]
         cpus = frozenset().union(*(arena.cpus.in_use() for arena in arenas))
-        spanning = self._dedicated(Constraints(cpus=cpus), slots, "pipeline", callers=slots)
+        spanning = self._dedicated(Constraints(cpus=cpus), slots, "pipeline", slots, arenas[0])
         self.used.add(spanning)
         return spanning
 
@@ -101,10 +109,10 @@ class RunArenas:
         self, place: Constraints | ArenaState, default: int, limit: int | None, name: str
     ) -> tuple[ArenaState, int]:
         if isinstance(place, Constraints):
-            constraints = dataclasses.replace(place, max_concurrency=automatic)
+            constraints, replaced = dataclasses.replace(place, max_concurrency=automatic), None
         else:
-            constraints = Constraints(cpus=place.cpus.in_use())
-        self.with_setup.append(self._dedicated(constraints, limit or default, name))
+            constraints, replaced = Constraints(cpus=place.cpus.in_use()), place
+        self.with_setup.append(self._dedicated(constraints, limit or default, name, 0, replaced))
         return self.with_setup[-1], default
 
     def for_reading(self, stage: Stage, copies: Sequence[Copy]) -> ArenaState | None:

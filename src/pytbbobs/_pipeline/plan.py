@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import enum
 from typing import Any, Final, Literal, NamedTuple
 
 from pytbbobs._arenas.private import Where, has_fixed_slots, slots_of
@@ -12,7 +13,12 @@ from pytbbobs._tasks.native import Native
 
 LARGEST_AUTO_WINDOW = 1024
 
-NO_SOURCE: Final[Any] = object()
+
+class _Source(enum.Enum):
+    none = enum.auto()
+
+
+NO_SOURCE: Final[Any] = _Source.none
 """The source of a pipeline that is to be served."""
 
 

@@ -98,7 +98,7 @@ class Run:
         try:
             self.start(None)
             yield self._consumer(), self._graph.core
-            self.finish()
+            self._finish_or_raise()
         except GeneratorExit:
             timeouts = AFTER_BREAK
             raise
@@ -143,7 +143,7 @@ class Run:
                 if time.monotonic() > turn_ends:
                     await loop.let_others_run()
                     turn_ends = time.monotonic() + 0.002
-            self.finish()
+            self._finish_or_raise()
             if self._parts.arenas.with_setup:
                 timeouts = IN_FULL
         except GeneratorExit:
@@ -162,14 +162,15 @@ class Run:
             finally:
                 del self
 
-    def finish(self) -> None:
-        """The output has ended: because all is done, or after a cancellation."""
-        if self.graph.is_cancelled():
-            for exception in self.graph.errors:
-                if not is_ordinary(exception):
-                    raise exception
-        else:
-            self._finished = True
+    def finish(self) -> BaseException | None:
+        """For when the output has ended. Gives the exception that cancelled the run, if one did."""
+        self._finished = not self.graph.is_cancelled()
+        errors = () if self._finished else self.graph.errors
+        return next((exception for exception in errors if not is_ordinary(exception)), None)
+
+    def _finish_or_raise(self) -> None:
+        if (exception := self.finish()) is not None:
+            raise exception
 
     def close(self, cause: BaseException | None = None) -> None:
         """Every step is safe to repeat, since an interrupt can end this anywhere.

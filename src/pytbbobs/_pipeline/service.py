@@ -11,6 +11,7 @@ from pytbbobs._pipeline.requests import Request, Requests
 from pytbbobs._pipeline.run import AFTER_FAILURE, IN_FULL, Run
 from pytbbobs._pipeline.stage import END, NOT_READY
 from pytbbobs._runtime import checks, process, signals
+from pytbbobs._runtime.failures import is_ordinary
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs.flow._stats import Stats
@@ -45,19 +46,22 @@ class _ServiceState:
         try:
             if self.run.segments[-1].output.poll(NOT_READY, END, self._on_output) is NOT_READY:
                 return
-            self.run.finish()
-        except BaseException as exception:
-            self._failure = self._failure or exception
+        except Exception as exception:
+            if not is_ordinary(exception):  # a signal handler's
+                raise
+            self._failure = exception
+        else:
+            if (cause := self.run.finish()) is not None:
+                self._failure = cause
         self.abort(self._failure)
 
     def abort(self, cause: BaseException | None) -> None:
         """Answers every request now. Safe to repeat."""
         self.run.close(cause)
-        if self._failure is None:
+        if (failure := self._failure) is None:
             self.requests.cancel_unstarted()
-        self.requests.fail_all(
-            self._failure or RuntimeError("the service was stopped before this request finished")
-        )
+            failure = RuntimeError("the service was stopped before this request finished")
+        self.requests.fail_all(failure)
         self._ended.set()
         _open.discard(self)
 
@@ -77,6 +81,7 @@ class _ServiceState:
                 self.requests.cancel_unstarted()
             if self.graph.is_running_here():
                 return
+            self._look_for_end()  # an interrupt may have cut the output's own call short
             self._ended.wait(None)
         except BaseException as interrupt:
             self.abort(interrupt)
