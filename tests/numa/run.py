@@ -12,6 +12,7 @@ import sys
 import time
 import traceback
 import warnings
+from pathlib import Path
 
 import pytbbobs as tbb
 
@@ -35,6 +36,8 @@ def passes(test):
 
 def main(module, part=""):
     warnings.simplefilter("error")
+    # It moves pages when it likes, and hides those that it is sampling.
+    Path("/proc/sys/kernel/numa_balancing").write_text("0")
     for name in ("ArenaExecutor", "PinningObserver", "Pipeline", "TaskGroup", "info", "memory"):
         getattr(tbb, name)
     names = vars(importlib.import_module(module))
