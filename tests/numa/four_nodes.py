@@ -33,6 +33,7 @@ def test_pages_are_interleaved_on_the_chosen_nodes_only():
 def test_a_node_without_memory_runs_work_but_holds_no_pages():
     same([cpu.os_numa_id for cpu in tbb.info.topology().cpus], [0, 1, 2, 3, 4])
     same(tbb.TaskArena(node(4)).execute(mask), {4})
+    same([arena.execute(mask) for arena in tbb.create_numa_task_arenas()], [{n} for n in range(5)])
     with raises(OSError, "nodes [4] have no memory"):
         allocate(PAGE, node(4))
     with raises(OSError, "nodes [4] have no memory"):

@@ -65,6 +65,7 @@ def test_a_cpuset_bounds_the_cpus():
 
 def test_a_cpuset_bounds_the_memory():
     join_cgroup({"cpuset.mems": "1"})
+    same([arena.execute(mask) for arena in tbb.create_numa_task_arenas()], [CPUS[1], CPUS[0]])
     same(locate(touch(allocate(8 * PAGE, BOTH))), {1: 8})
     with raises(OSError, "cpuset forbids it; the nodes whose memory it may use are [1]"):
         allocate(PAGE, tbb.Constraints(cpus={1}))

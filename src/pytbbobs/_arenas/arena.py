@@ -12,7 +12,13 @@ from pytbbobs import _core
 from pytbbobs._arenas.constraints import MAX_SLOTS, Constraints, automatic
 from pytbbobs._arenas.inner_threads import checked_inner_threads
 from pytbbobs._arenas.limits import limits
-from pytbbobs._arenas.placement import concurrency_of, cpus_of, numa_nodes, placement_of
+from pytbbobs._arenas.placement import (
+    concurrency_of,
+    cpus_of,
+    numa_nodes,
+    os_nodes_unknown_to_onetbb,
+    placement_of,
+)
 from pytbbobs._arenas.state import (
     PRIORITIES,
     ArenaState,
@@ -318,10 +324,13 @@ def create_numa_task_arenas(
     concurrency_of(constraints)
     # Without tbbbind the list is [-1]; asking for node 0 then gives the error that says so.
     each_node = [dataclasses.replace(constraints, numa_id=max(node, 0)) for node in numa_nodes()]
+    each_node += [
+        dataclasses.replace(constraints, os_numa_id=node) for node in os_nodes_unknown_to_onetbb()
+    ]
     return [
         TaskArena(each, reserved_slots, dedicated=dedicated, inner_threads=inner_threads)
         for each in each_node
-        if len(each_node) == 1 or _leaves_a_cpu(each)
+        if numa_nodes() == [automatic] or _leaves_a_cpu(each)
     ]
 
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import glob
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
@@ -55,7 +56,10 @@ def _placement(
     if cpus is None and os_numa_id == automatic and isinstance(core_type, int):
         native = Placement(numa_id, core_type, per_core)
         _check_pair(native)
-        if not (native.is_pinned() and _onetbb_sees_other_cpus()):
+        binds_too_widely = native.is_pinned() and _onetbb_sees_other_cpus()
+        # oneTBB does not bind to what it takes for the only node.
+        skips_binding = numa_id != automatic and os_nodes_unknown_to_onetbb()
+        if not (binds_too_widely or skips_binding):
             return native
     return Placement(cpus=_intersection(numa_id, core_type, per_core, cpus, os_numa_id))
 
@@ -68,6 +72,15 @@ def _onetbb_sees_other_cpus() -> bool:
     with contextlib.suppress(ImportError):  # oneTBB's own constraints work without hwloc
         return topology.onetbb_machine().is_this_system
     return False
+
+
+@functools.cache
+def os_nodes_unknown_to_onetbb() -> list[int]:
+    """Those with CPUs that the process may use, and no memory that it may."""
+    if len(glob.glob("/sys/devices/system/node/node[0-9]*")) > len(_core.numa_nodes()):
+        with contextlib.suppress(ImportError):
+            return sorted({cpu.os_numa_id for cpu in topology.Topology().cpus if cpu.numa_id < 0})
+    return []
 
 
 def _cpus_of_node(numa_id: int) -> frozenset[int]:
