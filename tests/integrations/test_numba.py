@@ -77,3 +77,14 @@ def test_forks_return_and_finalize_names_numba():
     """
     result = script(source, env=TBB_LAYER)
     assert (result.returncode, "[1]" in result.stdout.splitlines()) == (0, True), result.stderr
+
+
+@release_libtbb
+def test_the_process_ends_after_numba_has_started_in_an_executor():
+    source = """
+        import numba
+        with tbb.ArenaExecutor(2) as executor:
+            executor.submit(numba.get_num_threads).result()
+        print(numba.threading_layer())
+    """
+    assert script(source, env=TBB_LAYER).stdout == "tbb\n"

@@ -90,9 +90,7 @@ def _add_shared_libraries() -> None:
 def _add_numba() -> None:
     importlib.import_module("numba")  # waits, if another thread is still importing it
     parallel = importlib.import_module("numba.np.ufunc.parallel")
-    # This starts the threading layer, which keeps the setting. The tbb one spawns a task as it
-    # starts, and waits for that when the process ends.
-    _core.call_in_scratch_arena(parallel.get_num_threads)
+    parallel.get_num_threads()  # starts the threading layer, which keeps the setting
     _add(_THREAD, parallel._get_num_threads, parallel._set_num_threads)
 
 
