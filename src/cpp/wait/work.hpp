@@ -53,6 +53,8 @@ class Work {
 
     void cancel() noexcept;
     bool cancelled() const { return cancelled_.load(std::memory_order_acquire) || stopped(); }
+    // Whether a wait for it has had Ctrl-C, which also ends the waits inside its bodies.
+    bool interrupted() const { return interrupted_.load(); }
 
     // The isolated region in which all the current work was started, if there is just one.
     IsolationTag isolation() const { return isolation_.load(); }
