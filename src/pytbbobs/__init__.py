@@ -24,16 +24,22 @@ if _typing.TYPE_CHECKING:
     from pytbbobs._pipeline.pipeline import Pipeline
     from pytbbobs._pipeline.service import Service
     from pytbbobs._tasks.executor import ArenaExecutor
-    from pytbbobs._tasks.group import TaskGroup, parallel_for
+    from pytbbobs._tasks.for_each import Feeder, parallel_for_each, parallel_invoke
+    from pytbbobs._tasks.group import TaskGroup, TaskHandle
+    from pytbbobs._tasks.loops import parallel_for, parallel_reduce, parallel_scan
+    from pytbbobs._tasks.partitioning import AffinityPartitioner
+    from pytbbobs._tasks.thread_specific import ThreadSpecific
     from pytbbobs._tracing.findings import Finding
     from pytbbobs._tracing.trace import Trace, trace
 
     __version__: str
 
 __all__ = [
+    "AffinityPartitioner",
     "ArenaExecutor",
     "ConcurrencyWarning",
     "Constraints",
+    "Feeder",
     "Finding",
     "GlobalControl",
     "PinningObserver",
@@ -42,7 +48,9 @@ __all__ = [
     "TaskArena",
     "TaskGroup",
     "TaskGroupStatus",
+    "TaskHandle",
     "TaskSchedulerObserver",
+    "ThreadSpecific",
     "Trace",
     "automatic",
     "create_numa_task_arenas",
@@ -52,15 +60,21 @@ __all__ = [
     "info",
     "memory",
     "parallel_for",
+    "parallel_for_each",
+    "parallel_invoke",
+    "parallel_reduce",
+    "parallel_scan",
     "this_task_arena",
     "trace",
 ]
 
 # Each module is imported on first use. A name that is not here is a submodule.
 _DEFINED_IN = {
+    "AffinityPartitioner": "_tasks.partitioning",
     "ArenaExecutor": "_tasks.executor",
     "ConcurrencyWarning": "_arenas.limits",
     "Constraints": "_arenas.constraints",
+    "Feeder": "_tasks.for_each",
     "Finding": "_tracing.findings",
     "GlobalControl": "_arenas.control",
     "PinningObserver": "_arenas.observer",
@@ -69,13 +83,19 @@ _DEFINED_IN = {
     "TaskArena": "_arenas.arena",
     "TaskGroup": "_tasks.group",
     "TaskGroupStatus": "_arenas.waitable",
+    "TaskHandle": "_tasks.group",
     "TaskSchedulerObserver": "_arenas.observer",
+    "ThreadSpecific": "_tasks.thread_specific",
     "Trace": "_tracing.trace",
     "automatic": "_arenas.constraints",
     "create_numa_task_arenas": "_arenas.arena",
     "diagnostics": "_arenas.diagnostics",
     "finalize": "_arenas.control",
-    "parallel_for": "_tasks.group",
+    "parallel_for": "_tasks.loops",
+    "parallel_for_each": "_tasks.for_each",
+    "parallel_invoke": "_tasks.for_each",
+    "parallel_reduce": "_tasks.loops",
+    "parallel_scan": "_tasks.loops",
     "trace": "_tracing.trace",
     "__version__": "_arenas.diagnostics",
 }

@@ -178,16 +178,43 @@ def execute(
 
 _OnFailure = Callable[[BaseException], None]
 
+class NativeFunction(metaclass=_Pybind11Type):
+    def __init__(
+        self,
+        address: int,
+        takes: int,
+        returns: int,
+        formats: str,
+        item_size: int,
+        writes: bool,
+        raise_error: Callable[[int], object] | None,
+        /,
+    ) -> None: ...
+
+class AffinityRecord(metaclass=_Pybind11Type):
+    def __init__(self) -> None: ...
+
 class Group(Work):
     @staticmethod
     def create() -> Group: ...
-    def run_range(
+    def run_loop(
         self,
         arena: Arena,
-        fn: Callable[[int, int], None],
         on_failure: _OnFailure,
-        size: int,
-        grain: int,
+        algorithm: int,
+        ranges: tuple[range, ...],
+        gives_tuples: bool,
+        grains: tuple[int, ...],
+        partitioner: int,
+        affinity: AffinityRecord | None,
+        body: object,
+        native_body: NativeFunction | None,
+        takes_bounds: bool,
+        combine: object,
+        native_combine: NativeFunction | None,
+        identity: object,
+        copy: Callable[[Any], object] | None,
+        results: list[Any],
         /,
     ) -> None: ...
     def uncancel(self) -> None: ...
@@ -210,20 +237,6 @@ class BodySettings(metaclass=_Pybind11Type):
         on_failure: Callable[[Any, BaseException], BaseException | None],
         /,
     ) -> None: ...
-
-class NativeFunction(metaclass=_Pybind11Type):
-    def __init__(
-        self,
-        address: int,
-        takes: int,
-        returns: int,
-        formats: str,
-        item_size: int,
-        writes: bool,
-        raise_error: Callable[[int], object] | None,
-        /,
-    ) -> None: ...
-    def run_indexes(self, first: int, step: int, count: int, /) -> None: ...
 
 class Input(metaclass=_Pybind11Type):
     def __init__(self, *args: Any, **kwargs: Any) -> None: ...

@@ -107,6 +107,10 @@ assert_type(words.filter(padded, setup=int).apply(pairs), tbb.Pipeline[tuple[str
 assert_type(tbb.Pipeline.merge(["a"], words, ordered=False), tbb.Pipeline[str])
 assert_type(tbb.Pipeline().map(size).serve().submit("a").result(), int)
 assert_type(tbb.TaskArena().execute(size, "a"), int)
+assert_type(tbb.parallel_reduce(range(3), 0, lambda part, n: n + sum(part), max), int)
+assert_type(tbb.parallel_invoke(lambda: 1, lambda: "a"), tuple[int, str])
+tbb.parallel_for((range(2), range(2)), lambda tile: tile[1].start)
+tbb.parallel_for_each(["a"], lambda word, feeder: feeder.add(word), feeder=True)
 g = flow.Graph()
 node = flow.FunctionNode(g, 1, size)
 assert_type(node, flow.FunctionNode[str, int])
@@ -117,6 +121,8 @@ tbb.TaskArena().execute(size, 1)  # wrong
 words.map(size).map_batches(sizes, 2)  # wrong
 words.map(size).apply(pairs)  # wrong
 words.map(padded)  # wrong
+tbb.parallel_for(range(2), size)  # wrong
+tbb.TaskGroup().run(size, 1)  # wrong
 node.try_put(1)  # wrong
 node >> node  # wrong
 """

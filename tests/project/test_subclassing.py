@@ -17,6 +17,8 @@ from pytbbobs.distributed import ArenaPlugin
 LABS = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(("labs", ctypes.CDLL(None)))
 ARGUMENTS = {
     tbb.ArenaExecutor: lambda g: [1],
+    tbb.AffinityPartitioner: lambda g: [],
+    tbb.ThreadSpecific: lambda g: [list],
     tbb.GlobalControl: lambda g: [8],
     tbb.PinningObserver: lambda g: [g.arena],
     tbb.Pipeline: lambda g: [[]],

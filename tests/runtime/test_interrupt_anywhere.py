@@ -121,6 +121,7 @@ def group(afterwards):
     with contextlib.suppress(KeyError), tasks:
         raise KeyError
     tbb.parallel_for(range(4), pause)
+    tbb.parallel_for_each(range(2), pause)
 
 
 def graph(afterwards):

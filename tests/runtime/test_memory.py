@@ -56,6 +56,14 @@ def failing_group(chunk):
             group.run(Chunk.fail, chunk)
 
 
+def failing_predecessor(chunk):
+    with tbb.TaskGroup() as group:
+        first, second = group.defer(chunk.fail), group.defer(id, chunk)
+        group.set_task_order(first, second)
+        group.run(second)
+        group.run(first)
+
+
 def failing_nested_tasks(chunk):
     group = tbb.TaskGroup()
     group.enqueue(group.run, Chunk.fail, chunk)
@@ -84,6 +92,14 @@ USES = {
     "failed group": failing_group,
     "failed nested tasks": failing_nested_tasks,
     "failed parallel_for": lambda chunk: tbb.parallel_for(range(9), chunk.fail),
+    "reduce": lambda chunk: tbb.parallel_reduce(range(99), None, lambda *_: chunk, lambda a, _: a),
+    "failed reduction": lambda chunk: tbb.parallel_reduce(
+        range(9), None, lambda *_: chunk, Chunk.fail, deterministic=True
+    ),
+    "failed scan": lambda chunk: tbb.parallel_scan(range(99), 0, lambda *_: chunk.fail(), max),
+    "failed for_each": lambda chunk: tbb.parallel_for_each([chunk] * 9, Chunk.fail, feeder=True),
+    "failed invoke": lambda chunk: tbb.parallel_invoke(lambda: chunk, chunk.fail),
+    "failed predecessor": failing_predecessor,
     "failed future": failing_future,
 }
 

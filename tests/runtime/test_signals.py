@@ -1,6 +1,5 @@
 import asyncio
 import contextlib
-import ctypes
 import itertools
 import linecache
 import os
@@ -26,7 +25,7 @@ def when_main_is_in(function, number=signal.SIGINT):
     def is_there():
         frame = sys._current_frames()[threading.main_thread().ident]
         line = linecache.getline(frame.f_code.co_filename, frame.f_lineno or 0)
-        blocks = function in ("spin", "<lambda>") or BLOCKING.search(line)
+        blocks = function == "spin" or BLOCKING.search(line)
         return frame.f_code.co_name == function and blocks
 
     def watch():
@@ -160,14 +159,6 @@ def test_a_signal_just_before_a_timeout_is_not_lost():
                 with contextlib.suppress(TimeoutError):
                     future.result(0.005)
         gate.open()
-
-
-@own_process
-def test_a_native_parallel_for_is_interrupted():
-    labs = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_int64)(("labs", ctypes.CDLL(None)))
-    with pytest.raises(KeyboardInterrupt):
-        when_main_is_in("<lambda>")
-        tbb.TaskArena(1).execute(tbb.parallel_for, range(2**60), flow.native(labs))
 
 
 class TimedOut(BaseException):

@@ -148,7 +148,7 @@ def test_unsupported_functions_list_the_supported_signatures(g, c):
             flow.native(function)
     with pytest.raises(TypeError, match="numba cfunc"):
         flow.native(abs)
-    with pytest.raises(TypeError, match="parallel_for only"):
+    with pytest.raises(TypeError, match="algorithms only"):
         flow.FunctionNode(g, 1, flow.native(c.count_between))
     with pytest.raises(ValueError, match="null"):
         flow.native(ctypes.CFUNCTYPE(INT, INT)())

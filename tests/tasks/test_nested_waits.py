@@ -64,6 +64,7 @@ OUTER = {
     "groups": a_group_each,
     "graph": in_a_graph,
     "parallel_for": lambda task: tbb.parallel_for(range(COUNT), lambda part: [*map(task, part)]),
+    "for_each": lambda task: tbb.parallel_for_each(range(COUNT), task),
     "pipeline": lambda task: tbb.Pipeline(range(COUNT), max_in_flight=COUNT).map(task).run(),
     "executor": in_an_executor,
 }

@@ -153,18 +153,6 @@ void bind_nodes_and_ports(py::module_& module) {
 void bind_settings(py::module_& module) {
     py::class_<BodySettings>(module, "BodySettings")
         .def(py::init<std::shared_ptr<Arena>, std::size_t, int, bool, Ref, Ref>());
-    py::class_<NativeFunction>(module, "NativeFunction")
-        .def(py::init([](std::uintptr_t address, int takes, int returns, std::string formats,
-                         std::size_t item_size, bool writes, Ref raise_error) {
-            return NativeFunction{address,
-                                  NativeFunction::Takes(takes),
-                                  NativeFunction::Returns(returns),
-                                  formats,
-                                  item_size,
-                                  writes,
-                                  raise_error.get() == Py_None ? nullptr : raise_error.get()};
-        }))
-        .def("run_indexes", &NativeFunction::run_indexes);
     py::native_enum<CallNode::Style>(module, "Style", "enum.Enum")
         .value("map", CallNode::Style::map)
         .value("consume", CallNode::Style::consume)

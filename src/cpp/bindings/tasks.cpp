@@ -1,5 +1,6 @@
-// Binds tasks/: execute and task groups.
+// Binds tasks/: execute, task groups and the algorithms.
 #include "bindings/casters.hpp"
+#include "tasks/algorithms.hpp"
 #include "tasks/execute.hpp"
 #include "tasks/group.hpp"
 
@@ -44,6 +45,40 @@ PyObject* wait_for_group(PyObject*, PyObject* const* args, Py_ssize_t count) {
     });
 }
 
+Range range_of(PyObject* ranges, PyObject* grains) {
+    std::size_t size[] = {1, 1, 1}, grain[] = {1, 1, 1};
+    for (Py_ssize_t axis = 0; axis < PyTuple_GET_SIZE(ranges); ++axis) {
+        size[axis] = py::len(PyTuple_GET_ITEM(ranges, axis));
+        grain[axis] = PyLong_AsSize_t(PyTuple_GET_ITEM(grains, axis));
+    }
+    return {0, size[0], grain[0], 0, size[1], grain[1], 0, size[2], grain[2]};
+}
+
+void run_loop(Group& group, py::handle arena, Ref on_failure, int algorithm, py::tuple ranges,
+              bool gives_tuples, py::tuple grains, int partitioner,
+              std::shared_ptr<AffinityRecord> affinity, Ref body, const NativeFunction* native_body,
+              bool takes_bounds, Ref combine, const NativeFunction* native_combine, Ref identity,
+              Ref copy, Ref results) {
+    LoopSettings settings{group,
+                          *value_of<Arena>(arena.ptr()),
+                          {Ref::borrow(arena.ptr()), on_failure, checked(PyContext_CopyCurrent())},
+                          range_of(ranges.ptr(), grains.ptr()),
+                          Partitioner(partitioner),
+                          std::move(affinity)};
+    LoopFunctions functions{Ref::borrow(ranges.ptr()),
+                            gives_tuples,
+                            body,
+                            combine,
+                            native_body,
+                            native_combine,
+                            takes_bounds,
+                            identity,
+                            copy};
+    Arena& chosen = settings.arena;
+    group.run_loop(chosen, make_loop(Algorithm(algorithm), std::move(settings),
+                                     std::move(functions), results));
+}
+
 PyMethodDef functions[] = {
     {"execute", _PyCFunction_CAST(execute_fast), METH_FASTCALL, nullptr},
     {"run_task", _PyCFunction_CAST(run_task), METH_FASTCALL, nullptr},
@@ -55,6 +90,19 @@ PyMethodDef functions[] = {
 
 void bind_tasks(py::module_& module) {
     PyModule_AddFunctions(module.ptr(), functions);
+    py::class_<NativeFunction>(module, "NativeFunction")
+        .def(py::init([](std::uintptr_t address, int takes, int returns, std::string formats,
+                         std::size_t item_size, bool writes, Ref raise_error) {
+            return NativeFunction{address,
+                                  NativeFunction::Takes(takes),
+                                  NativeFunction::Returns(returns),
+                                  formats,
+                                  item_size,
+                                  writes,
+                                  raise_error.get() == Py_None ? nullptr : raise_error.get()};
+        }));
+    py::class_<AffinityRecord, std::shared_ptr<AffinityRecord>>(module, "AffinityRecord")
+        .def(py::init());
     py::class_<Group, Work>(module, "Group")
         .def_static("create",
                     [] {
@@ -62,12 +110,7 @@ void bind_tasks(py::module_& module) {
                         value_of<Group>(group.ptr())->set_owner(group.ptr());
                         return group;
                     })
-        .def("run_range",
-             [](Group& group, py::object arena, Ref callable, Ref on_failure, std::size_t size,
-                std::size_t grain) {
-                 group.run_range(arena.cast<Arena&>(), {Ref::borrow(arena.ptr()), on_failure},
-                                 callable, size, grain);
-             })
+        .def("run_loop", run_loop)
         .def("uncancel", &Group::uncancel);
 }
 

@@ -45,6 +45,8 @@ Parker::~Parker() {
 }
 
 void Parker::use_timer() {
+    if (!periodic_ || uses_timer_)
+        return;
     std::lock_guard lock(registry.mutex);
     uses_timer_ = true;
     start_timer();
@@ -127,8 +129,7 @@ void Parker::sleep(Deadline deadline) noexcept {
 }
 
 void Parker::run_tasks() noexcept {
-    if (periodic_ && !uses_timer_)
-        use_timer();
+    use_timer();
     std::unique_lock lock(mutex_);
     if (!woken()) {
         latched_ = true;

@@ -32,6 +32,9 @@ class Parker {
     // timer's thread.
     void set_alarm(Clock::time_point time);
 
+    // Starts the wake-ups of a periodic one that is running tasks; run_tasks() does so itself.
+    void use_timer();
+
     // These block, so the thread is detached.
     void spin(Ticks limit) const noexcept;
     void sleep(Deadline deadline) noexcept;
@@ -42,7 +45,6 @@ class Parker {
     static void wake_all() noexcept;
 
   private:
-    void use_timer();
     static void start_timer();
     static void run_timer();
 

@@ -24,6 +24,11 @@ IsolationTag isolation_of(const ThreadContext* thread) {
 
 } // namespace
 
+void record_call(Ticks start) {
+    const OccupiedSlot& slot = *ThreadContext::here().slot;
+    trace::record({.start = start, .end = ticks(), .arena = slot.observer->id, .slot = slot.index});
+}
+
 void CallSite::fail(Work& work, PyObject* callable) const {
     ExtraFrames extra;
     Ref exception = take_exception();
@@ -61,11 +66,8 @@ void PythonCall::run(Work& work, const CallSite& site, ContextScope& scope) cons
     Ticks start = trace::active() ? ticks() : 0;
     if (!scope.enter(site.variables.get()) || !invoke())
         site.fail(work, callable_.get());
-    if (start) {
-        const OccupiedSlot& slot = *ThreadContext::here().slot;
-        trace::record(
-            {.start = start, .end = ticks(), .arena = slot.observer->id, .slot = slot.index});
-    }
+    if (start)
+        record_call(start);
 }
 
 CallQueue::CallQueue(Work& work, Arena& arena, CallSite site)

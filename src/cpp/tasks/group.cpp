@@ -38,35 +38,20 @@ void Group::run(Arena& arena, CallSite site, PythonCall call, bool enqueued, boo
     });
 }
 
-void Group::run_range(Arena& arena, CallSite site, Ref callable, std::size_t size,
-                      std::size_t grain) {
+void Group::run_loop(Arena& arena, std::unique_ptr<Loop> loop) {
     require_running();
     require_spare_frames();
-    site.variables = checked(PyContext_CopyCurrent());
-    // The last task to finish with it may not be attached.
-    std::shared_ptr<RangeCall> call(new RangeCall{std::move(site), std::move(callable)},
-                                    [](RangeCall* finished) {
-                                        if (Attached python; python)
-                                            delete finished;
-                                    });
-    start(arena, [&] { spawn_range(arena, std::move(call), {0, size, grain}); });
+    arena.require_outside_hooks();
+    loop_ = std::move(loop);
+    start(arena, [this] { loop_->start(); });
 }
 
-void Group::spawn_range(Arena& arena, std::shared_ptr<RangeCall> call,
-                        tbb::blocked_range<std::size_t> range) {
-    spawn(*this, arena, [this, &arena, task = std::move(call), range](LazyAttach& python) mutable {
-        while (range.is_divisible() && !cancelled())
-            spawn_range(arena, task, {range, tbb::split()});
-        if (attach(python)) {
-            ContextScope scope;
-            if (Ref bounds = Ref::steal(Py_BuildValue("nn", range.begin(), range.end())))
-                PythonCall(task->callable.get(), bounds.get(), nullptr)
-                    .run(*this, task->site, scope);
-            else
-                task->site.fail(*this, task->callable.get());
-        }
-        task.reset();
-    });
+void Group::before_idle() noexcept {
+    if (!loop_)
+        return;
+    if (!cancelled())
+        loop_->deliver();
+    loop_.reset();
 }
 
 } // namespace pytbbobs

@@ -26,14 +26,14 @@ template <class Body> struct CountedTask {
         // Ends before the GIL is let go, so that the next submitter finds this thread free.
         DedicatedThreads::RunningTask running(stopped() ? nullptr : threads);
         if (!stopped())
-            run(python);
+            run(python, destroy.execution);
         if (!forked()) {
             destroy();
             counted_in.release();
         }
     }
 
-    void run(LazyAttach& python) {
+    void run(LazyAttach& python, [[maybe_unused]] tbb_private::ExecutionData& execution) {
         Frame frame(Frame::Kind::task, isolation, &work);
         if (!threads)
             arena.sharing.on_task_started(frame.thread.slot && frame.thread.slot->is_worker);
@@ -43,7 +43,10 @@ template <class Body> struct CountedTask {
         ++frame.thread.tasks_run;
         FloatingPointScope mode(frame.thread);
         ArenaObserver::sync_observers(frame.thread);
-        stop_unwinding([&] { body(python); });
+        if constexpr (std::is_invocable_v<Body&, LazyAttach&>)
+            stop_unwinding([&] { body(python); });
+        else
+            stop_unwinding([&] { body(python, execution); });
         if (!threads && !stopped())
             arena.sharing.on_task_finished();
     }
@@ -81,10 +84,20 @@ CountedTask<Body> make_task(Work& work, Arena& arena, IsolationTag isolation, Bo
         enqueued, std::move(body)};
 }
 
-// A type of its own, since a lambda inside spawn() would be a new one for each that it is given.
 struct EmptyBody {
     void operator()(LazyAttach&) const {}
 };
+
+// oneTBB lets a spawn miss a worker that is just falling asleep, trusting the spawner to get to the
+// task. A spawner that blocks never does, so this announces its tasks again after a fence.
+inline void readvertise(Work& work, Arena& arena, IsolationTag isolation) {
+    if (arena.concurrency == 1)
+        return;
+    if (arena.dedicated())
+        return arena.readvertise_to_own_threads();
+    std::atomic_thread_fence(std::memory_order_seq_cst);
+    tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, EmptyBody()));
+}
 
 // Into this thread's own pool if it is in the arena, else into the arena's queue.
 template <class Body> void spawn(Work& work, Arena& arena, Body body) {
@@ -92,14 +105,8 @@ template <class Body> void spawn(Work& work, Arena& arena, Body body) {
     bool inside = thread.is_in(arena.observer());
     IsolationTag isolation = inside ? thread.isolation() : no_isolation;
     tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, std::move(body)));
-    if (!inside || arena.concurrency == 1)
-        return;
-    // oneTBB lets a spawn miss a worker that is just falling asleep, trusting the spawner to get
-    // to the task. A spawner that blocks never does, so announce it again after a fence.
-    if (arena.dedicated())
-        return arena.readvertise_to_own_threads();
-    std::atomic_thread_fence(std::memory_order_seq_cst);
-    tbb_private::submit_task(arena.native(), make_task(work, arena, isolation, EmptyBody()));
+    if (inside)
+        readvertise(work, arena, isolation);
 }
 
 // Behind the arena's other work, without the extra thread that enqueue() would bring in.

@@ -9,6 +9,9 @@ namespace pytbbobs::tbb_private {
 namespace d1 = tbb::detail::d1;
 namespace r1 = tbb::detail::r1;
 
+using RawTask = d1::task;
+using ExecutionData = d1::execution_data;
+
 static_assert(sizeof(d1::task) == 64, "libtbb writes into a task's reserved words");
 static_assert(sizeof(d1::wait_context) == 16, "libtbb reads a wait_context's count");
 
@@ -32,8 +35,14 @@ template <class Function> class Task final : public d1::task {
         : allocator_(allocator), function_(std::move(function)) {}
 
   private:
+    struct Destroy {
+        void operator()() const { task->allocator_.delete_object(task, execution); }
+        Task* task;
+        ExecutionData& execution; // for a function that runs another of oneTBB's tasks
+    };
+
     d1::task* execute(d1::execution_data& data) override {
-        function_([this, &data] { allocator_.delete_object(this, data); });
+        function_(Destroy{this, data});
         return nullptr;
     }
     d1::task* cancel(d1::execution_data& data) override { return execute(data); }
@@ -51,6 +60,13 @@ template <class Function> void submit_task(tbb::task_arena& arena, Function func
 // As task_arena::enqueue, but for a Task.
 template <class Function> void enqueue_task(tbb::task_arena& arena, Function function) {
     r1::enqueue(Task<Function>::create(std::move(function)), task_context(), &arena);
+}
+
+// On this thread, now, and no other task after it.
+template <class Function> void run_task(Function function) {
+    d1::wait_context nothing{0};
+    d1::execute_and_wait(Task<Function>::create(std::move(function)), task_context(), nothing,
+                         task_context());
 }
 
 // this_task_arena::isolate makes up a new tag each time, so it cannot return to an isolated region

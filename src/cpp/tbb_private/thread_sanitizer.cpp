@@ -11,9 +11,12 @@
 #define REAL(name) asm("__real__ZN3tbb6detail2r1" name)
 #define WRAP(name) asm("__wrap__ZN3tbb6detail2r1" name)
 #define SUBMIT "6submitERNS0_2d14taskERNS2_18task_group_contextEPNS1_5arenaEm"
+#define SPAWN "5spawnERNS0_2d14taskERNS2_18task_group_contextE"
+#define MAIL "5spawnERNS0_2d14taskERNS2_18task_group_contextEt"
 #define ENQUEUE "7enqueueERNS0_2d14taskERNS2_18task_group_contextEPNS2_15task_arena_baseE"
 #define EXECUTE "7executeERNS0_2d115task_arena_baseERNS2_13delegate_baseE"
 #define ALLOCATE "8allocateERPNS0_2d117small_object_poolEm"
+#define TASK_ALLOCATE "8allocateERPNS0_2d117small_object_poolEmRKNS2_14execution_dataE"
 #define DEALLOCATE "10deallocateERNS0_2d117small_object_poolEPvmRKNS2_14execution_dataE"
 #define ALIGNED_ALLOCATE "22cache_aligned_allocateEm"
 #define ALIGNED_DEALLOCATE "24cache_aligned_deallocateEPv"
@@ -51,6 +54,16 @@ void submit(d1::task& task, Context& context, r1::arena* arena, std::uintptr_t c
     real_submit(AnnotatedTask::around(task), context, arena, critical);
 }
 
+void real_spawn(d1::task&, Context&) REAL(SPAWN);
+void spawn(d1::task&, Context&) WRAP(SPAWN);
+void spawn(d1::task& task, Context& context) { real_spawn(AnnotatedTask::around(task), context); }
+
+void real_mail(d1::task&, Context&, d1::slot_id) REAL(MAIL);
+void mail(d1::task&, Context&, d1::slot_id) WRAP(MAIL);
+void mail(d1::task& task, Context& context, d1::slot_id slot) {
+    real_mail(AnnotatedTask::around(task), context, slot);
+}
+
 void real_enqueue(d1::task&, Context&, d1::task_arena_base*) REAL(ENQUEUE);
 void enqueue(d1::task&, Context&, d1::task_arena_base*) WRAP(ENQUEUE);
 void enqueue(d1::task& task, Context& context, d1::task_arena_base* arena) {
@@ -86,6 +99,11 @@ void* allocate(d1::small_object_pool*& pool, std::size_t size) {
     static char unused;
     pool = reinterpret_cast<d1::small_object_pool*>(&unused);
     return operator new(size, alignment);
+}
+
+void* allocate(d1::small_object_pool*&, std::size_t, const d1::execution_data&) WRAP(TASK_ALLOCATE);
+void* allocate(d1::small_object_pool*& pool, std::size_t size, const d1::execution_data&) {
+    return allocate(pool, size);
 }
 
 void deallocate(d1::small_object_pool&, void*, std::size_t, const d1::execution_data&)

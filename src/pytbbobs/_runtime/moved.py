@@ -19,6 +19,8 @@ class _Alias(types.ModuleType):
     def __getattr__(self, name: str) -> object:
         if name.startswith("__"):  # tools that look through sys.modules ask for these
             raise AttributeError(name)
+        if name in (package := sys.modules["pytbbobs"]).__all__:
+            return getattr(package, name)
         new = _NOW_IN[self.__name__.removeprefix("pytbbobs.")]
         return getattr(importlib.import_module(f"pytbbobs.{new}"), name)
 

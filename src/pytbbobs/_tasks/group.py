@@ -1,9 +1,10 @@
-"""Task groups and parallel_for."""
+"""Task groups, and the handles of their deferred tasks."""
 
 import _thread
-import threading
+import contextvars
+import functools
 from collections.abc import Callable
-from typing import Any, ParamSpec, Self
+from typing import Any, ParamSpec, Self, overload
 
 from pytbbobs import _core
 from pytbbobs._arenas.arena import TaskArena, activate, check_arena
@@ -12,17 +13,11 @@ from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
 from pytbbobs._runtime import checks, green_threads, signals
 from pytbbobs._runtime.failures import Failures, add_note
 from pytbbobs._runtime.publishing import public
-from pytbbobs._tasks.native import Native
+from pytbbobs._runtime.subclassing import HasState
+from pytbbobs._tasks.task_order import OrderedTask
+from pytbbobs._tasks.thread_specific import this_thread
 
 P = ParamSpec("P")
-
-
-class _ThisThread(threading.local):
-    def __init__(self) -> None:
-        self.key = object()  # an ident is given to a later thread too
-
-
-_this_thread = _ThisThread()
 
 
 class _Round:
@@ -34,6 +29,8 @@ class _Round:
 
     def __init__(self) -> None:
         self.owed_to: set[object] = set()  # the threads that have used it, and not waited since
+        # The tasks that have been run and have predecessors left, each with a call that starts it.
+        self.held: dict[OrderedTask, Callable[[], None]] = {}
 
 
 class _GroupState:
@@ -43,7 +40,7 @@ class _GroupState:
         green_threads.refuse()
         self._arena = arena
         self.core = _core.Group.create()
-        self._lock = _thread.RLock()  # guards the change from one round to the next
+        self._lock = _thread.RLock()  # guards the change of round, and the order of tasks
         self._round = _Round()
 
     def join_round(self) -> None:
@@ -52,16 +49,59 @@ class _GroupState:
         if (current := self._round).abandoned:  # new tasks would be skipped with the old
             self.core.wait(None, None, False)
             self._end(current, current)
-        self._round.owed_to.add(_this_thread.key)
+        self._round.owed_to.add(this_thread.key)
 
     def start(
         self, fn: object, args: tuple[Any, ...], kwargs: dict[str, Any], enqueued: bool
     ) -> None:
-        checks.function("fn", fn)
-        if _this_thread.key not in self._round.owed_to:
+        if this_thread.key not in self._round.owed_to:
             self.join_round()
         arena = current_arena() if self._arena is None else activate(self._arena)
-        _core.run_task(self.core, arena, fn, args, kwargs, self.fail, enqueued, True)
+        if type(fn) is not TaskHandle:
+            checks.function("fn", fn)
+            _core.run_task(self.core, arena, fn, args, kwargs, self.fail, enqueued, True)
+        elif args or kwargs:
+            raise TypeError("a TaskHandle takes no arguments here: pass them to defer()")
+        else:
+            self._submit(fn._pytbbobs, arena, enqueued)
+
+    def start_in(
+        self, arena: ArenaState, fn: Callable[..., object], args: tuple[Any, ...], enqueued: bool
+    ) -> None:
+        _core.run_task(self.core, arena, fn, args, {}, self.fail, enqueued, True)
+
+    def defer(self, call: Callable[[], object], name: str) -> "_Deferred":
+        return _Deferred(self, self._round, OrderedTask(name), call)
+
+    def set_order(self, before: "_Deferred", after: "_Deferred") -> None:
+        if after.group is not self:
+            raise ValueError("set_task_order takes two handles of the same TaskGroup")
+        with self._lock:
+            before.task.precede(after.task)
+
+    def _submit(self, deferred: "_Deferred", arena: ArenaState, enqueued: bool) -> None:
+        task = deferred.task
+        if deferred.group is not self:
+            raise ValueError(f"the task {task.name} was deferred by another TaskGroup")
+        with self._lock:
+            args = (task, deferred.take_call())
+            start = functools.partial(self.start_in, arena, self._run_in_order, args, enqueued)
+            if task.predecessors:
+                self._round.held[task] = functools.partial(contextvars.copy_context().run, start)
+            else:
+                start()
+
+    def _run_in_order(self, task: OrderedTask, call: Callable[[], object]) -> None:
+        call()
+        with self._lock:
+            for successor in task.finish():
+                if start := self._round.held.pop(successor, None):
+                    start()
+
+    def _fail_if_stuck(self) -> None:
+        with self._lock:
+            if self._round.held and self.core.idle():
+                self.fail(next(iter(self._round.held)).never_starts())
 
     def fail(self, exception: BaseException) -> None:
         with self._lock:
@@ -74,10 +114,13 @@ class _GroupState:
         green_threads.refuse_in_greenlet()
         current, previous = self._round, self._previous
         # This thread's tasks may have been skipped, even though another's wait came first.
-        awaited = previous if previous and _this_thread.key in previous.owed_to else current
+        awaited = previous if previous and this_thread.key in previous.owed_to else current
         try:
             try:
                 cancelled = _core.wait_for_group(self.core, timeout, preferred)
+                while cancelled is False and self._round.held:
+                    self._fail_if_stuck()
+                    cancelled = _core.wait_for_group(self.core, timeout, preferred)
             except BaseException:
                 self._leave(current)
                 raise
@@ -98,13 +141,14 @@ class _GroupState:
         with self._lock:
             if current is self._round and (current.cancelled or self.core.cancelled()):
                 current.cancelled = True
+                current.held.clear()
                 self.core.uncancel()
                 self._previous, self._round = current, _Round()
                 if current.failures and len(current.failures.exceptions) > 1:
                     first, second, *rest = current.failures.exceptions
                     note = f"{1 + len(rest)} more of the group's tasks failed, as {second!r}"
                     add_note(first, note)
-            reported.owed_to.discard(_this_thread.key)
+            reported.owed_to.discard(this_thread.key)
             if self._previous and not self._previous.owed_to:
                 self._previous = None
 
@@ -116,7 +160,7 @@ class _GroupState:
             self._end(current, current)
         elif self.core.cancelled() and not self.core.is_running_here():
             current.abandoned = True
-            current.owed_to.discard(_this_thread.key)
+            current.owed_to.discard(this_thread.key)
 
     def abandon(self, briefly: bool) -> None:
         current = self._round
@@ -126,6 +170,47 @@ class _GroupState:
             self._leave(current)
         if current.failures:
             current.failures.report_if_unseen()
+
+
+class _Deferred:
+    call: Callable[[], object] | None = None  # until it is run
+
+    def __init__(
+        self, group: _GroupState, made_in: _Round, task: OrderedTask, call: Callable[[], object]
+    ) -> None:
+        self.group, self._made_in, self.task = group, made_in, task
+        self.call = call
+
+    def take_call(self) -> Callable[[], object]:
+        if (call := self.call) is None:
+            raise RuntimeError(f"the task {self.task.name} has been run already: defer a new one")
+        self.call, self.task.submitted = None, True
+        del self._made_in  # its failures' tracebacks may refer to the handle
+        return call
+
+    def __del__(self) -> None:
+        # A cancelled group would have skipped it anyway.
+        if self.call is not None and not (self._made_in.cancelled or self.group.core.cancelled()):
+            dropped = RuntimeError(f"the task {self.task.name} was deferred, and never run")
+            _core.report(dropped, "a TaskHandle that was dropped")
+
+
+@public
+class TaskHandle(HasState):
+    """A task that has not been started. `TaskGroup.defer` makes one, and its `run` takes it once.
+
+    One that is dropped without being run is reported to `sys.unraisablehook`.
+    """
+
+    _pytbbobs: _Deferred
+
+    def __init__(self) -> None:
+        raise TypeError("a TaskHandle is made by TaskGroup.defer()")
+
+    def __repr__(self) -> str:
+        task = self._pytbbobs.task
+        state = "finished" if task.finished else "submitted" if task.submitted else "deferred"
+        return f"<pytbbobs.TaskHandle {task.name} {state}>"
 
 
 @public
@@ -142,13 +227,54 @@ class TaskGroup(BaseTaskGroup):
         check_arena(arena)
         self._pytbbobs = _GroupState(arena)
 
-    def run(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Starts a task. In an arena without a worker, it runs once somebody waits."""
+    @overload
+    def run(self, fn: TaskHandle, /) -> None: ...
+    @overload
+    def run(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
+    def run(self, fn: object, /, *args: Any, **kwargs: Any) -> None:
+        """Starts a task: a function, or a handle from `defer`.
+
+        In an arena without a worker, it runs once somebody waits.
+        """
         self._pytbbobs.start(fn, args, kwargs, False)
 
-    def enqueue(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
+    @overload
+    def enqueue(self, fn: TaskHandle, /) -> None: ...
+    @overload
+    def enqueue(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
+    def enqueue(self, fn: object, /, *args: Any, **kwargs: Any) -> None:
         """Starts a task behind the arena's other work; oneTBB lends a thread if there is none."""
         self._pytbbobs.start(fn, args, kwargs, True)
+
+    @overload
+    def run_and_wait(self, fn: TaskHandle, /) -> TaskGroupStatus: ...
+    @overload
+    def run_and_wait(
+        self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs
+    ) -> TaskGroupStatus: ...
+    def run_and_wait(self, fn: object, /, *args: Any, **kwargs: Any) -> TaskGroupStatus:
+        """As `run` and then `wait`."""
+        self._pytbbobs.start(fn, args, kwargs, False)
+        return self.wait()
+
+    def defer(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> TaskHandle:
+        """Makes a task without starting it, so that `set_task_order` can place it first."""
+        checks.function("fn", fn)
+        handle = TaskHandle.__new__(TaskHandle)
+        name = repr(getattr(fn, "__name__", type(fn).__name__))
+        handle._pytbbobs = self._pytbbobs.defer(functools.partial(fn, *args, **kwargs), name)
+        return handle
+
+    @staticmethod
+    def set_task_order(before: TaskHandle, after: TaskHandle) -> None:
+        """Keeps `after` from starting until `before` has finished.
+
+        Both belong to one group, and `after` has not been run yet. A cycle is a ValueError.
+        """
+        for handle in (before, after):
+            if not isinstance(handle, TaskHandle):
+                raise TypeError(f"set_task_order takes handles from defer(), not {handle!r}")
+        before._pytbbobs.group.set_order(before._pytbbobs, after._pytbbobs)
 
     def cancel(self) -> None:
         """Skips the tasks that have not started, until the end of the next wait."""
@@ -178,33 +304,3 @@ class TaskGroup(BaseTaskGroup):
 
     def __repr__(self) -> str:
         return f"<pytbbobs.TaskGroup {'idle' if self._pytbbobs.core.idle() else 'running'}>"
-
-
-@public
-def parallel_for(
-    indexes: range, body: Callable[[range], object] | Native, grainsize: int = 1
-) -> None:
-    """Calls `body` on parts of the range in parallel, in the caller's arena, and waits.
-
-    A part of `grainsize` or fewer is never split. The first exception skips the parts that have
-    not started, and is raised here. A native body gets each index, or a part's begin and end.
-    """
-    if not isinstance(indexes, range):
-        raise TypeError(f"parallel_for takes a range, not {indexes!r}")
-    grainsize = checks.within("grainsize", grainsize, 1, 2**63 - 1)
-    if isinstance(body, Native):
-        run = body._pytbbobs.over(indexes)
-    else:
-        checks.function("body", body)
-
-        def run(begin: int, end: int) -> None:
-            body(indexes[begin:end])
-
-    if not indexes:
-        return
-    arena = current_arena()
-    # Enough parts to even out the load, and few enough that a call for each costs nothing.
-    grainsize = max(grainsize, len(indexes) // (16 * arena.concurrency))
-    with TaskGroup() as group:
-        state = group._pytbbobs
-        state.core.run_range(arena, run, state.fail, len(indexes), grainsize)

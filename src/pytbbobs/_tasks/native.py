@@ -1,8 +1,11 @@
 """C functions as bodies."""
 
-from collections.abc import Callable
+import numbers
+import re
+from typing import Any
 
 from pytbbobs import _core
+from pytbbobs._runtime import checks
 from pytbbobs._runtime.subclassing import HasState
 from pytbbobs._tasks import numba_errors
 from pytbbobs._tasks.prototypes import SUPPORTED, prototype_of, spell
@@ -13,8 +16,14 @@ _POINTERS = {
     "i*": ("i", 4), "I*": ("I", 4), "q*": ("qln", 8), "Q*": ("QLN", 8), "f*": ("f", 4),
     "d*": ("d", 8),
 }  # fmt: skip
-_INTEGER, _REAL, _BUFFER, _BOUNDS = range(4)
+_INTEGER, _REAL, _BUFFER, _SEVERAL = range(4)
 _RETURNS = ("q", "d", "v")
+# The algorithms' signatures, as the result's code and then the arguments'.
+_INDEXES = "(?P<indexes>q{1,4}|q{6})"
+_FOR_BODY = re.compile(f"[qdv]{_INDEXES}")
+_REDUCE_BODY = re.compile(rf"([qd]){_INDEXES}\1")
+_SCAN_BODY = re.compile(r"([qd])(?P<indexes>q{1,2})\1[qi?]")
+_REDUCTION = re.compile(r"([qd])\1\1")
 
 
 class _CheckedFunction:
@@ -27,6 +36,8 @@ class _CheckedFunction:
         formats, item_size = "", 1
         writes = result == "v" or any(code.endswith("!") for code in arguments)
         arguments = [code.rstrip("!") for code in arguments]
+        self._codes = result + "".join(arguments)
+        self._signature = f"{spell(result)}({', '.join(map(spell, arguments))})"
         match arguments:
             case ["q"] if result in _RETURNS:
                 takes = _INTEGER
@@ -35,36 +46,66 @@ class _CheckedFunction:
             case [pointer, "q" | "Q"] if result in _RETURNS and pointer in _POINTERS:
                 takes = _BUFFER
                 formats, item_size = _POINTERS[pointer]
-            case ["q", "q"] if result == "v":
-                takes = _BOUNDS
+            case _ if any(
+                form.fullmatch(self._codes)
+                for form in (_FOR_BODY, _REDUCE_BODY, _SCAN_BODY, _REDUCTION)
+            ):
+                takes = _SEVERAL
             case _:
-                signature = f"{spell(result)}({', '.join(map(spell, arguments))})"
-                raise TypeError(f"{signature} cannot be a native body; {SUPPORTED}")
+                raise TypeError(f"{self._signature} cannot be a native body; {SUPPORTED}")
         self._owner = function
-        self._takes, self._returns_value = takes, result != "v"
+        self._takes, self._result = takes, result
         inner = numba_errors.address_that_reports_errors(function)
         raise_error = numba_errors.raise_error if inner else None
-        self._core = _core.NativeFunction(
+        self.core = _core.NativeFunction(
             inner or address, takes, _RETURNS.index(result), formats, item_size, writes, raise_error
         )
 
     def as_body(self, *, filters: bool = False) -> _core.NativeFunction:
-        if self._takes == _BOUNDS:
-            raise TypeError(f"void(int64, int64) is for parallel_for only; {SUPPORTED}")
-        if filters and not self._returns_value:
+        if self._takes == _SEVERAL:
+            raise TypeError(f"{self._signature} is for the parallel algorithms only; {SUPPORTED}")
+        if filters and self._result == "v":
             raise TypeError("a native filter must return int64 or float64, zero to discard")
-        return self._core
+        return self.core
 
-    def over(self, indexes: range) -> Callable[[int, int], None]:
-        if self._takes not in (_INTEGER, _BOUNDS):
+    def check_for_loop(self, ranges: tuple[range, ...], has_total: bool, scans: bool) -> bool:
+        """Whether it takes a part's bounds, and not each index."""
+        form = _SCAN_BODY if scans else _REDUCE_BODY if has_total else _FOR_BODY
+        found = form.fullmatch(self._codes)
+        if not found or len(found["indexes"]) not in (len(ranges), 2 * len(ranges)):
+            total = ", then a total of the type that it returns" * has_total
             raise TypeError(
-                "a native body of parallel_for takes an int64 index, or an int64 begin and end"
+                f"this loop's native body takes an int64 index, or an int64 begin and end, for "
+                f"each of {len(ranges)} ranges{total}{', then is_final' * scans}; it cannot be "
+                f"{self._signature}"
             )
-        if self._takes == _BOUNDS and indexes.step != 1:
-            raise ValueError(f"a body that takes begin and end needs a step of 1, not {indexes}")
-        if not fits_int64(indexes):
-            raise OverflowError(f"{indexes} does not fit in int64")
-        return lambda begin, end: self._core.run_indexes(indexes[begin], indexes.step, end - begin)
+        takes_bounds = len(found["indexes"]) > len(ranges)
+        for indexes in ranges:
+            if takes_bounds and indexes.step != 1:
+                raise ValueError(
+                    f"a body that takes begin and end needs a step of 1, not {indexes}"
+                )
+            if not fits_int64(indexes):
+                raise OverflowError(f"{indexes} does not fit in int64")
+        return takes_bounds
+
+    def check_identity(self, identity: Any) -> float:
+        name = f"the identity of {self._signature}"
+        if self._result == "q":
+            return checks.within(name, identity, -(2**63), 2**63 - 1)
+        if not isinstance(identity, numbers.Real):
+            raise TypeError(f"{name} must be a number, not {identity!r}")
+        return float(identity)
+
+    def as_reduction_for(self, body: object) -> _core.NativeFunction:
+        if not isinstance(body, Native):
+            raise TypeError("a native function can join only the totals of a native body")
+        if self._codes != 3 * (result := body._pytbbobs._result):
+            total = spell(result)
+            raise TypeError(
+                f"this body's totals are joined by {total}({total}, {total}), not {self._signature}"
+            )
+        return self.core
 
 
 class Native(HasState):
@@ -86,6 +127,7 @@ def native(function: object) -> Native:
     """Makes a body of a numba cfunc, a ctypes or cffi function pointer, or a LowLevelCallable.
 
     It takes an int64, a float64, or a pointer and a number of elements, and returns an int64,
-    a float64 or nothing. One that returns nothing passes its message on. `function` is kept alive.
+    a float64 or nothing. One that returns nothing passes its message on. The parallel algorithms
+    have signatures of their own. `function` is kept alive.
     """
     return function if isinstance(function, Native) else Native(function)

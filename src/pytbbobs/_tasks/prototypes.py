@@ -11,7 +11,9 @@ from typing import Any
 
 SUPPORTED = (
     "the supported signatures are R(int64), R(float64) and R(T*, int64), where R is int64, "
-    "float64 or void and T is an integer, a float or void, and void(int64, int64) for parallel_for"
+    "float64 or void and T is an integer, a float or void. The algorithms take R(indexes), "
+    "V(indexes, V), V(indexes, V, bool) and V(V, V), where V is int64 or float64, and the indexes "
+    "are an int64, or an int64 begin and end, for each range"
 )
 
 # On 64-bit Linux, in lower case, and without the prefixes and suffixes that _AFFIXES removes.
@@ -30,6 +32,7 @@ _NAMES = {
     "b": "int8 byte int_least8 int_fast8",
     "B": "uint8 ubyte uchar uint_least8 uint_fast8",
     "c": "char char_p",
+    "?": "bool _bool",
 }
 _CODES = {name: code for code, names in _NAMES.items() for name in names.split()}
 _AFFIXES = re.compile(r"^(npy_|py_|c_)|_t$")

@@ -15,71 +15,19 @@ bool is_aligned(const Py_buffer& view, std::size_t size) {
     return view.len == 0 || reinterpret_cast<std::uintptr_t>(view.buf) % size == 0;
 }
 
-} // namespace
-
+// Empty if the function returns nothing.
 template <class... Arguments>
-NativeFunction::Result NativeFunction::call(Arguments... arguments) const {
-    Result result;
-    if (raise_error) {
-        constexpr int returned_none = -2;
-        std::int64_t bits = 0;
-        auto function = reinterpret_cast<int (*)(void*, void**, Arguments...)>(address);
-        int status = stop_unwinding([&] { return function(&bits, &result.error, arguments...); });
-        result.failed = status != 0 && status != returned_none;
-        if (returns != Returns::nothing)
-            result.value =
-                returns == Returns::real ? Item(std::bit_cast<double>(bits)) : Item(bits);
-        return result;
-    }
-    // A ctypes callback re-enters Python, so it can be unwound at exit like any Python body.
-    result.value = stop_unwinding([&] {
-        if (returns == Returns::integer)
-            return Item(reinterpret_cast<std::int64_t (*)(Arguments...)>(address)(arguments...));
-        if (returns == Returns::real)
-            return Item(reinterpret_cast<double (*)(Arguments...)>(address)(arguments...));
-        reinterpret_cast<void (*)(Arguments...)>(address)(arguments...);
-        return Item();
-    });
-    return result;
+Item result_of(const NativeFunction& function, NativeFunction::Error& error,
+               Arguments... arguments) {
+    if (function.returns == NativeFunction::Returns::integer)
+        return Item(function.call<std::int64_t>(error, arguments...));
+    if (function.returns == NativeFunction::Returns::real)
+        return Item(function.call<double>(error, arguments...));
+    function.call<void>(error, arguments...);
+    return {};
 }
 
-void NativeFunction::set_exception_for(const Result& result) const {
-    if (Ref error = PyErr_Occurred() ? Ref() : Ref::steal(PyLong_FromVoidPtr(result.error)))
-        pytbbobs::call(raise_error, error.get());
-}
-
-void NativeFunction::run_indexes(std::int64_t first, std::int64_t step, std::int64_t count) const {
-    Work* work = ThreadContext::here().enclosing_work();
-    Detached detached;
-    auto check = [&](const Result& result) {
-        if (!result.failed)
-            return;
-        detached.end();
-        set_exception_for(result);
-        throw PythonError{take_exception()};
-    };
-    if (takes == Takes::bounds)
-        return check(call(first, first + count));
-    // No Python runs here to notice a signal, but the timer wakes the main thread's wait.
-    Parker* parker = on_main_thread() ? Parker::innermost() : nullptr;
-    bool was_woken = false;
-    for (std::int64_t done = 0; done < count && !(work && work->cancelled()); ++done) {
-        Result result = call(first + done * step);
-        if (result.failed && was_woken)
-            parker->wake();
-        check(result);
-        if (!parker || !parker->woken())
-            continue;
-        was_woken = true;
-        parker->rearm();
-        poll_signals();
-        if (interrupt_pending() && work)
-            if (Attached python; python)
-                work->cancel();
-    }
-    if (was_woken)
-        parker->wake();
-}
+} // namespace
 
 bool NativeNode::fits(const Py_buffer& view) const {
     if (view.readonly && function_.writes)
@@ -158,25 +106,27 @@ BodyNode::Outcome NativeNode::run(Item& item, BodyRunner& runner) {
     }
     runner.detach();
     const Item& value = value_in(item);
-    NativeFunction::Result outcome;
+    NativeFunction::Error error;
+    Item result;
     if (function_.takes == NativeFunction::Takes::buffer) {
         const Py_buffer& view = *item.data()->view;
-        outcome = function_.call(view.buf, view.len / static_cast<Py_ssize_t>(function_.item_size));
+        result = result_of(function_, error, view.buf,
+                           view.len / static_cast<Py_ssize_t>(function_.item_size));
     } else if (function_.takes == NativeFunction::Takes::integer) {
-        outcome = function_.call(value.integer());
+        result = result_of(function_, error, value.integer());
     } else {
         bool whole = value.kind() == Item::Kind::integer;
-        outcome = function_.call(whole ? static_cast<double>(value.integer()) : value.real());
+        result = result_of(function_, error,
+                           whole ? static_cast<double>(value.integer()) : value.real());
     }
     item.position = position;
-    if (outcome.failed) {
+    if (error) {
         if (runner.attach()) {
-            function_.set_exception_for(outcome);
+            function_.set_exception_for(error);
             fail(item);
         }
         return Outcome::done;
     }
-    Item& result = outcome.value;
     if (filters_ &&
         (result.kind() == Item::Kind::real ? result.real() == 0 : result.integer() == 0))
         item = Item::skipped();

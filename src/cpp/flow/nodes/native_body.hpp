@@ -1,38 +1,10 @@
-// Bodies that are C functions, and run without the GIL.
+// A node whose body is a C function, and runs without the GIL.
 #pragma once
 
 #include "flow/dispatch/body_node.hpp"
+#include "tasks/native_function.hpp"
 
 namespace pytbbobs {
-
-// Python has checked the signature against the function's own.
-struct NativeFunction {
-    enum class Takes { integer, real, buffer, bounds };
-    enum class Returns { integer, real, nothing };
-
-    std::uintptr_t address;
-    Takes takes;
-    Returns returns;
-    // For a buffer: the struct module's codes that fit, and their size. No code means any bytes.
-    std::string formats;
-    std::size_t item_size;
-    bool writes;
-
-    // Set for a function in numba's own calling convention, which can fail. It takes the address of
-    // numba's record of the exception, and raises that.
-    PyObject* raise_error;
-
-    struct Result {
-        Item value; // empty if the function returns nothing
-        bool failed = false;
-        void* error = nullptr;
-    };
-    template <class... Arguments> Result call(Arguments... arguments) const;
-    // Attached.
-    void set_exception_for(const Result& result) const;
-    // For parallel_for: `count` indexes from `first`, `step` apart. Releases the GIL.
-    void run_indexes(std::int64_t first, std::int64_t step, std::int64_t count) const;
-};
 
 class NativeNode final : public QueueingNode {
   public:

@@ -1,0 +1,108 @@
+"""The algorithms that make a task of each call: parallel_for_each and parallel_invoke."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Generic, Literal, TypeVar, overload
+
+from pytbbobs._arenas.state import current_arena
+from pytbbobs._runtime import checks
+from pytbbobs._runtime.publishing import public
+from pytbbobs._runtime.subclassing import HasState
+from pytbbobs._tasks.group import TaskGroup
+
+T = TypeVar("T")
+A = TypeVar("A")
+B = TypeVar("B")
+C = TypeVar("C")
+
+_END = object()
+
+
+class _ForEach:
+    """One task at a time reads the iterator. It starts the next reader, and then runs its item."""
+
+    def __init__(self, group: TaskGroup, body: Callable[..., object]) -> None:
+        self._group, self._arena = group._pytbbobs, current_arena()
+        self.body: Callable[..., object] | None = body  # until the loop has ended
+
+    def start(self, fn: Callable[..., object], *args: object) -> None:
+        self._group.start_in(self._arena, fn, args, False)
+
+    def read(self, items: Iterator[object], extra: tuple[object, ...]) -> None:
+        if (item := next(items, _END)) is not _END and (body := self.body) is not None:
+            self.start(self.read, items, extra)
+            body(item, *extra)
+
+
+@public
+class Feeder(HasState, Generic[T]):
+    """Lets a body of `parallel_for_each` add items to its loop."""
+
+    _pytbbobs: _ForEach
+
+    def add(self, item: T) -> None:
+        """Has the body called on `item` too, before the loop returns."""
+        loop = self._pytbbobs
+        if (body := loop.body) is None:
+            raise RuntimeError("this feeder's parallel_for_each has ended: add items in its body")
+        loop.start(body, item, self)
+
+    def __repr__(self) -> str:
+        return "<pytbbobs.Feeder>"
+
+
+@overload
+def parallel_for_each(
+    iterable: Iterable[T], body: Callable[[T], object], *, feeder: Literal[False] = False
+) -> None: ...
+@overload
+def parallel_for_each(
+    iterable: Iterable[T], body: Callable[[T, Feeder[T]], object], *, feeder: Literal[True]
+) -> None: ...
+@public
+def parallel_for_each(
+    iterable: Iterable[Any], body: Callable[..., object], *, feeder: bool = False
+) -> None:
+    """Calls `body(item)` for each item in parallel, in the caller's arena, and waits.
+
+    An item is read only when a thread is free to run it, and by that thread. With `feeder`, the
+    call is `body(item, feeder)`, and `feeder.add(item)` adds more. The first exception skips the
+    rest, and is raised here.
+    """
+    checks.function("body", body)
+    items, group = iter(iterable), TaskGroup()
+    loop, adder = _ForEach(group, body), Feeder[Any]() if feeder else None
+    if adder:
+        adder._pytbbobs = loop
+    try:
+        with group:
+            loop.start(loop.read, items, (adder,) if adder else ())
+    finally:
+        loop.body = None
+
+
+def _store(results: list[object], index: int, function: Callable[[], object]) -> None:
+    results[index] = function()
+
+
+@overload
+def parallel_invoke(first: Callable[[], A], second: Callable[[], B], /) -> tuple[A, B]: ...
+@overload
+def parallel_invoke(
+    first: Callable[[], A], second: Callable[[], B], third: Callable[[], C], /
+) -> tuple[A, B, C]: ...
+@overload
+def parallel_invoke(*functions: Callable[[], T]) -> tuple[T, ...]: ...
+@public
+def parallel_invoke(*functions: Callable[[], object]) -> tuple[object, ...]:
+    """Calls the functions in parallel, in the caller's arena, and returns their results in order.
+
+    The first exception skips those that have not started, and is raised here.
+    """
+    for function in functions:
+        checks.function("each argument of parallel_invoke", function)
+    results: list[object] = [None] * len(functions)
+    with TaskGroup() as group:
+        # The caller takes the latest task first.
+        for index in reversed(range(len(functions))):
+            group.run(_store, results, index, functions[index])
+    return tuple(results)
