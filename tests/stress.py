@@ -22,6 +22,7 @@ import weakref
 from concurrent import futures
 
 from interrupts import Interrupter
+from stress_algorithms import any_algorithm
 
 import pytbbobs as tbb
 from pytbbobs import flow
@@ -370,7 +371,7 @@ NEVER_BLOCK = [
     lambda w: gc.collect(w.pick([0, 0, 1])),
 ]  # fmt: skip
 IN_BODIES = [
-    *NEVER_BLOCK, World.own_graph, World.own_loop, World.own_group,
+    *NEVER_BLOCK, World.own_graph, World.own_loop, World.own_group, *[any_algorithm] * 3,
     lambda w: w.new_arena().execute(w.own_loop),
     lambda w: tbb.this_task_arena.isolate(w.pick([w.own_graph, w.own_loop])),
     lambda w: w.graph().wait_for_all(0.001),
