@@ -57,16 +57,19 @@ def releasing_body(microseconds: float) -> Callable:
     return _sized(make, microseconds, 10_000, 2048)  # hashlib keeps the GIL for less
 
 
-@functools.cache
-def library() -> ctypes.CDLL:
-    """native.cpp, compiled."""
+def compiled(name: str) -> ctypes.CDLL:
     with tempfile.TemporaryDirectory() as folder:
-        source, built = Path(__file__).with_name("native.cpp"), Path(folder, "native.so")
+        source, built = Path(__file__).with_name(name), Path(folder, "bodies.so")
         flags = ["-std=c++20", "-O3", "-shared", "-fPIC", f"-I{sys.prefix}/include"]
         subprocess.run(
             ["c++", *flags, source, tbb.diagnostics()["libtbb"], "-o", built], check=True
         )
-        c = ctypes.CDLL(str(built))
+        return ctypes.CDLL(str(built))
+
+
+@functools.cache
+def library() -> ctypes.CDLL:
+    c = compiled("native.cpp")
     for function in (c.increment, c.slow_increment, c.add_to_total):
         function.argtypes, function.restype = [ctypes.c_int64], ctypes.c_int64
     c.add_to_total.restype, c.take_total.restype = None, ctypes.c_int64

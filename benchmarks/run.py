@@ -6,6 +6,7 @@ import platform
 import sys
 from pathlib import Path
 
+import algorithms
 import chains
 import contenders
 import growth
@@ -30,6 +31,7 @@ SUITES = {
     "weighty": lambda: chains.weighty_cases(contenders.installed_peers()),
     "real": lambda: chains.real_cases(contenders.installed_peers()),
     "native": native.cases,
+    "algorithms": algorithms.cases,
     "nodes": nodes.node_cases,
     "blocking": nodes.blocking_cases,
     "serial": nodes.serial_cases,
