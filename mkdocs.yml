@@ -30,6 +30,7 @@ nav:
   - Observers and pinning: observers.md
   - Binding a graph to an arena: binding.md
   - Task groups and isolation: isolation.md
+  - Parallel loops and tasks: algorithms.md
   - The nodes: nodes.md
   - Pipelines: pipelines.md
   - Stages for real jobs: stages.md

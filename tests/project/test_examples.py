@@ -33,6 +33,7 @@ def output(*arguments, **options):
     [
         ("pinning_observer", "CPUs for each body: {1}; restored: True"),
         ("isolation", "2000 squares"),
+        ("heat_stencil", "34.89 degrees three rows in, and changing by 1.21 at most"),
         ("wavefront", "705432 paths"),
         ("dining_philosophers", "meals: [100, 100, 100, 100, 100]"),
         ("async_handover", "[1, 1, 2, 6, 24, 120]"),
