@@ -38,7 +38,7 @@ nav:
   - Serving requests: serving.md
   - Other libraries: neighbours.md
   - Native bodies: native.md
-  - Tracing: tracing.md
+  - Finding a bottleneck, or explaining a hang: tracing.md
   - Performance: performance.md
   - Promises and limits: promises.md
   - Coming from C++ oneTBB: onetbb.md

@@ -29,7 +29,8 @@ if _typing.TYPE_CHECKING:
     from pytbbobs._tasks.loops import parallel_for, parallel_reduce, parallel_scan
     from pytbbobs._tasks.partitioning import AffinityPartitioner
     from pytbbobs._tasks.thread_specific import ThreadSpecific
-    from pytbbobs._tracing.findings import Finding
+    from pytbbobs._tracing.dump import dump_state, dump_state_on
+    from pytbbobs._tracing.finding import Finding
     from pytbbobs._tracing.trace import Trace, trace
 
     __version__: str
@@ -55,6 +56,8 @@ __all__ = [
     "automatic",
     "create_numa_task_arenas",
     "diagnostics",
+    "dump_state",
+    "dump_state_on",
     "finalize",
     "flow",
     "info",
@@ -75,7 +78,7 @@ _DEFINED_IN = {
     "ConcurrencyWarning": "_arenas.limits",
     "Constraints": "_arenas.constraints",
     "Feeder": "_tasks.for_each",
-    "Finding": "_tracing.findings",
+    "Finding": "_tracing.finding",
     "GlobalControl": "_arenas.control",
     "PinningObserver": "_arenas.observer",
     "Pipeline": "_pipeline.pipeline",
@@ -90,6 +93,8 @@ _DEFINED_IN = {
     "automatic": "_arenas.constraints",
     "create_numa_task_arenas": "_arenas.arena",
     "diagnostics": "_arenas.diagnostics",
+    "dump_state": "_tracing.dump",
+    "dump_state_on": "_tracing.dump",
     "finalize": "_arenas.control",
     "parallel_for": "_tasks.loops",
     "parallel_for_each": "_tasks.for_each",

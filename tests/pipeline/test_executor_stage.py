@@ -126,3 +126,11 @@ def test_what_an_executor_cannot_do_is_refused():
             tbb.Pipeline([]).map(abs, executor=executor, **options)
     with pytest.raises(ValueError, match="returns a list"):
         tbb.Pipeline([]).flat_map(generate, executor=executor)
+
+
+def test_an_executor_that_takes_no_more_calls_fails_the_run_despite_on_error():
+    pool, handled = ThreadPoolExecutor(1), []
+    pool.shutdown()
+    with pytest.raises(RuntimeError, match="after shutdown"):
+        tbb.Pipeline(range(9)).map(abs, on_error=handled.append, executor=pool).run()
+    assert not handled

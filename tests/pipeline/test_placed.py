@@ -6,7 +6,19 @@ import queue
 import threading
 
 import pytest
-from support import CPUS, Gate, Peak, barrier, expect, mask, os_threads, own_process, two_cpus
+from support import (
+    CPUS,
+    PATIENCE,
+    Gate,
+    Peak,
+    barrier,
+    expect,
+    in_thread,
+    mask,
+    os_threads,
+    own_process,
+    two_cpus,
+)
 
 import pytbbobs as tbb
 from pytbbobs import flow
@@ -148,3 +160,46 @@ def test_one_pipeline_uses_every_node_and_fails_in_order():
 def test_bad_lists(arenas):
     with pytest.raises((ValueError, TypeError), match="arena"):
         tbb.Pipeline([]).map(abs, arena=arenas)
+
+
+@pytest.mark.parametrize(("options", "most"), [({"in_order": True}, 1), ({"concurrency": 3}, 3)])
+def test_a_list_of_arenas_opens_no_more_resources_than_the_concurrency(options, most):
+    opened, meeting = [], barrier(most)
+
+    def meet(_, number):
+        meeting.wait()
+        return number
+
+    pipeline = tbb.Pipeline(range(60), two_arenas(3), ordered=False)
+    pipeline.map(meet, setup=lambda: opened.append(mask()), **options)
+    assert sorted(pipeline) == list(range(60))
+    assert sorted(map(min, opened)) == [CPUS[0], CPUS[0], CPUS[-1]][:most]
+
+
+def test_setup_keeps_to_the_slots_of_its_arena():
+    threads, narrow = set(), tbb.Constraints(max_concurrency=1)
+    with pytest.warns(tbb.ConcurrencyWarning, match="has 1 slots"):
+        pipeline = tbb.Pipeline(range(200)).map(
+            lambda *_: threads.add(threading.get_ident()), 4, narrow, setup=dict
+        )
+    pipeline.run()
+    assert len(threads) == 1
+
+
+def test_an_arena_with_spare_threads_takes_no_item_that_it_cannot_start():
+    """The second stage's concurrency gives each arena more threads than the first may use."""
+    gate, done, count = Gate(), queue.SimpleQueue(), 20
+
+    def work(number):
+        if mask() == FIRST:
+            return gate()
+        expect(gate.entered)
+        done.put(number)
+
+    places = [tbb.Constraints(cpus=cpus) for cpus in (FIRST, LAST)]
+    pipeline = tbb.Pipeline(range(count), places, False, count).map(work).map(id, 4)
+    finished = in_thread(pipeline.run)
+    for _ in range(count - 6):  # each of the stuck arena's five threads may have taken one
+        done.get(timeout=PATIENCE)
+    gate.open()
+    finished()

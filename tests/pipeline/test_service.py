@@ -145,7 +145,7 @@ def test_trio():
 def test_a_service_that_cannot_go_on_answers_with_the_cause(pipeline, kind):
     with pipeline().map_batches(list, 4).serve() as service:
         assert type(service.submit(1).exception(PATIENCE)) is kind
-        with pytest.raises(RuntimeError, match="closed") as caught:
+        with pytest.raises(RuntimeError, match="has failed with") as caught:
             service.submit(1)
         assert type(caught.value.__cause__) is kind
 
@@ -217,3 +217,91 @@ def test_stages_that_change_the_count_are_refused_by_name(method):
         getattr(tbb.Pipeline(), method)(2 if method == "batch" else list, name="x")
     with pytest.raises(TypeError, match="serve"):
         iter(tbb.Pipeline())
+
+
+def test_awaiting_something_cancelled_fails_only_that_request():
+    async def wait_for_nothing(number):
+        if number:
+            return number
+        future = asyncio.Future()
+        future.cancel()
+        await future
+
+    with tbb.Pipeline().map(wait_for_nothing).serve() as service:
+        with pytest.raises(RuntimeError, match="awaited was cancelled"):
+            service.submit(0).result(PATIENCE)
+        assert service.submit(1).result(PATIENCE) == 1
+
+
+def test_an_async_stage_cannot_wait_for_room_in_its_own_service():
+    async def submit_again(number):
+        service.submit(number)
+
+    with tbb.Pipeline(max_in_flight=1).map(submit_again).serve() as service:
+        with pytest.raises(RuntimeError, match="cannot wait for room"):
+            service.submit(0).result(PATIENCE)
+
+
+def test_serving_again_leaves_a_dropped_service_to_finish():
+    gate = Gate()
+    pipeline = tbb.Pipeline().map(gate, 1)
+    service = pipeline.serve()
+    futures = [service.submit(number) for number in range(3)]
+    with pytest.raises(RuntimeError, match="being served already"):
+        pipeline.serve()
+    del service
+    with pipeline.serve():
+        gate.open()
+    assert [future.result(PATIENCE) for future in futures] == [0, 1, 2]
+
+
+def test_a_signal_handler_can_close_a_service_that_its_thread_is_submitting_to():
+    result = script(
+        """
+        import signal
+        signal.signal(signal.SIGALRM, lambda *_: service.close())
+        for turn in range(1, 100):
+            service, futures = tbb.Pipeline(max_in_flight=1).map(abs).serve(), []
+            try:
+                signal.setitimer(signal.ITIMER_REAL, turn * 2e-5)
+                while True:
+                    futures.append(service.submit(-1))
+            except RuntimeError:
+                assert all(future.result(0) == 1 for future in futures)
+        """
+    )
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_sigterm_finishes_the_requests_that_have_started():
+    result = script(
+        """
+        import signal
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        entered, cancelled = threading.Event(), threading.Event()
+        try:
+            with tbb.Pipeline().map(lambda _: entered.set() or cancelled.wait(), 1).serve() as s:
+                started, queued = s.submit(0), s.submit(1)
+                queued.add_done_callback(lambda _: cancelled.set())
+                entered.wait()
+                signal.raise_signal(signal.SIGTERM)
+        finally:
+            print(started.result(0), queued.cancelled())
+        """
+    )
+    assert (result.stdout, result.stderr) == ("True True\n", "")
+
+
+def test_at_exit_one_failure_to_close_skips_no_other():
+    result = script(
+        """
+        class Resource:
+            def close(self):
+                raise OSError("commit failed")
+
+        services = [tbb.Pipeline().map(lambda *_: 0, 1, setup=Resource).serve() for _ in "ab"]
+        for service in services:
+            service.submit(0).result()
+        """
+    )
+    assert result.stderr.count("OSError: commit failed") == 2

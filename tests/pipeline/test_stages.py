@@ -10,7 +10,7 @@ import threading
 import weakref
 
 import pytest
-from support import Gate, Peak, barrier, expect, script, unraisable
+from support import Gate, Peak, barrier, expect, in_thread, script, unraisable
 
 import pytbbobs as tbb
 
@@ -372,3 +372,102 @@ def test_what_cannot_work_is_refused_by_name(add, kind, message):
     with pytest.raises(kind, match=message):
         add(pipeline)
     assert list(pipeline) == [1]
+
+
+def test_merge_on_a_pipeline_keeps_that_pipeline():
+    assert sorted(tbb.Pipeline([1, 2]).map(float).merge([3], [4])) == [1, 2, 3, 4]
+    once = iter([1])
+    with pytest.raises(ValueError, match="same iterator twice"):
+        tbb.Pipeline.merge(once, once)
+
+
+def test_merged_sources_that_fail_together_fail_the_run():
+    def failing():
+        together.wait()
+        raise KeyError
+        yield
+
+    for _ in range(50):
+        together = barrier(3)
+        with pytest.raises(KeyError):
+            tbb.Pipeline.merge(failing(), failing(), failing()).run()
+
+
+@pytest.mark.parametrize(
+    ("returned", "kind", "match"),
+    [
+        ({"a": 1, "b": 2}, TypeError, "not as a dict"),
+        ({1, 2}, TypeError, "not as a set"),
+        ("ab", TypeError, "not as a str"),
+        (itertools.count(), ValueError, "3 or more results for a batch of 2"),
+        (range(9), ValueError, "9 results for a batch of 2"),
+    ],
+)
+def test_map_batches_refuses_what_is_not_a_result_for_each_item(returned, kind, match):
+    with pytest.raises(kind, match=match):
+        tbb.Pipeline("xy").map_batches(lambda batch: returned, 2).run()
+
+
+def test_a_timed_batch_fills_while_its_call_cannot_start():
+    gate, sizes = Gate(), []
+
+    def source():
+        yield 0
+        expect(gate.entered)
+        yield from range(1, 30)
+
+    def model(batch):
+        sizes.append(len(batch))
+        return gate(batch)
+
+    pipeline = tbb.Pipeline(source(), max_in_flight=200).map_batches(model, 8, 1, timeout=0)
+    results = in_thread(list, pipeline)
+    expect(gate.entered)
+    while pipeline.stats()["model (batching)"].calls < 5 and not gate.opened.wait(0.001):
+        pass
+    gate.open()
+    assert results() == list(range(30))
+    assert sizes[:4] == [1, 8, 8, 8]
+
+
+@pytest.mark.parametrize("raises", [False, True])
+def test_in_a_with_block_resources_hear_what_the_loop_body_raised(raises):
+    endings = []
+
+    class Transaction(contextlib.AbstractContextManager):
+        def __exit__(self, kind, *_):
+            endings.append(kind)
+
+    pipeline = tbb.Pipeline(range(10**9)).map(lambda _, n: n, in_order=True, setup=Transaction)
+    with contextlib.suppress(KeyError), pipeline:
+        for _ in pipeline:
+            break
+        for _ in pipeline:
+            if raises:
+                raise KeyError
+            break
+    assert endings == [None, KeyError if raises else None]
+
+
+def test_a_setup_that_cannot_work_is_refused():
+    def forgot_the_decorator():
+        yield
+
+    with pytest.raises(TypeError, match="which nothing would run"):
+        tbb.Pipeline([1]).map(lambda _, n: n, setup=forgot_the_decorator).run()
+    with pytest.raises(TypeError, match="needs two arguments"):
+        tbb.Pipeline([1]).map(lambda n: n, setup=dict)
+
+
+def test_a_falsy_callable_counts_as_given():
+    class Empty(list):
+        def __call__(self, argument=None):
+            return argument
+
+    assert list(tbb.Pipeline([1]).apply(Empty()).map(lambda *a: a, setup=Empty())) == [(None, 1)]
+    assert list(tbb.Pipeline([0, 1]).map(lambda n: 1 // n, on_error=Empty())) == [1]
+
+
+def test_a_pipeline_over_one_with_no_source_is_refused():
+    with pytest.raises(TypeError, match="no source"):
+        tbb.Pipeline(tbb.Pipeline().map(abs)).run()

@@ -1,46 +1,15 @@
 """Findings, on traces whose times are all chosen here, so the machine's speed plays no part."""
 
-import json
 import re
 
 import pytest
-
-import pytbbobs as tbb
-
-THREADS = 4
+import traces
+from traces import THREADS, call, span
 
 
-def span(category, thread, start, duration, **args):
-    """Times are in milliseconds."""
-    times = {"ts": start * 1000, "dur": duration * 1000}
-    return {"ph": "X", "cat": category, "name": "", "pid": 1, "tid": thread, **times, "args": args}
-
-
-def call(node, thread, start, duration, queued=0):
-    return span("call", thread, start, duration, node=node, arena=1, slot=0, cpu=0, queued=queued)
-
-
-@pytest.fixture
-def trace_of(tmp_path):
-    def load(concurrencies, events):
-        nodes = [
-            {"ids": [key], "name": name, "kind": "function", "detail": "", "concurrency": limit}
-            for key, (name, limit) in enumerate(concurrencies.items(), 1)
-        ]
-        arena = {"id": 1, "name": "arena", "explicit": True, "cpus": [0], "reserved_slots": 1}
-        about = {
-            "format_version": 1,
-            "duration_ns": 10**9,
-            "missing_events": 0,
-            "cpus": [0],
-            "arenas": [{**arena, "concurrency": THREADS, "thread_limit": THREADS}],
-            "graphs": [{"name": "graph", "nodes": nodes, "edges": []}],
-        }
-        path = tmp_path / "run.json"
-        path.write_text(json.dumps({"otherData": {"pytbbobs": about}, "traceEvents": events}))
-        return tbb.Trace.load(path)
-
-    return load
+@pytest.fixture(params=[1, 2])
+def trace_of(request, tmp_path):
+    return lambda concurrencies, events: traces.load(tmp_path, concurrencies, events, request.param)
 
 
 def kinds(trace):
@@ -74,3 +43,27 @@ def test_long_waits_for_the_gil_are_found_and_short_ones_are_not(trace_of, body,
         start = turn * (wait + body + 0.2)
         events += [span("gil", 0, start, wait), call(1, 0, start + wait, body)]
     assert kinds(trace_of({"compute": 0}, events)) == expected
+
+
+def test_a_stage_that_is_a_limit_only_in_bursts(tmp_path):
+    events = [call(1, 0, 250 * burst + 10 * n, 10, 9 - n) for burst in range(4) for n in range(10)]
+    [finding] = traces.load(tmp_path, {"flush": 1}, events, 2).findings()
+    assert (finding.problem, finding.gain) == ("Stage 'flush' limits throughput in bursts.", 1.7)
+    assert traces.load(tmp_path, {"flush": 1}, events[9::10], 2).findings() == []
+
+
+def test_a_gain_ends_at_the_next_limit_and_at_the_number_of_cpus(tmp_path):
+    def gain(cpus, **args):
+        events = [call(1, 0, 10 * n, 10, **args) for n in range(50)]
+        events += [call(2, 1, 10 * n, 2) for n in range(50)]
+        [finding] = traces.load(tmp_path, {"a": 1, "b": 1}, events, 2, cpus=cpus).findings()
+        return finding.gain
+
+    assert (gain([0, 1], off_cpu_ns=10**7), gain([0, 1]), gain([*range(9)])) == (5, 2, 5)
+
+
+def test_an_arena_that_computes_on_fewer_slots_than_it_has_cpus(tmp_path):
+    events = [call(1, thread, 2 * turn, 2) for thread in range(THREADS) for turn in range(50)]
+    cpus = [*range(12)]
+    [finding] = traces.load(tmp_path, {"a": 0}, events, 2, {"cpus": cpus}, cpus=cpus).findings()
+    assert (finding.kind, finding.gain) == ("thread limit", 3)

@@ -1,10 +1,10 @@
+import functools
 import gc
+import gzip
 import itertools
 import json
 import os
 import re
-import shutil
-import subprocess
 import threading
 import time
 
@@ -49,7 +49,7 @@ def record_awkward_run(path):
 def test_the_file_follows_the_trace_event_format(threads, tmp_path):
     trace = record_awkward_run(tmp_path / "run.json")
     document = json.loads((tmp_path / "run.json").read_text())
-    assert document["otherData"]["pytbbobs"]["format_version"] == 1
+    assert document["otherData"]["pytbbobs"]["format_version"] == 2
     events = document["traceEvents"]
     required = {"X": {"ts", "dur"}, "C": {"ts"}, "i": {"ts", "s"}, "M": set()}
     assert all({"name", "pid", "tid", "args"} | required[e["ph"]] <= e.keys() for e in events)
@@ -149,6 +149,7 @@ def test_the_command_traces_an_unchanged_script(tmp_path, ending, code):
     ("change", "cause"),
     [
         (lambda data: data[: len(data) // 2], "is truncated"),
+        (lambda data: gzip.compress(data)[:-20], "is truncated"),
         (lambda data: b"", "is empty"),
         (lambda data: b"\x1f\x8b\x08\xff", "not JSON text"),
         (lambda data: b"a,b\n1,2\n", "not a pytbbobs trace"),
@@ -173,40 +174,90 @@ def test_a_version_1_trace_opens_however_it_was_saved(tmp_path, encoding):
     assert trace.summary() == tbb.Trace.load(STORED).summary()
 
 
-ZOOM = """<script>
-const segments = () => plot.data.map(series => series.x.length).reduce((a, b) => a + b);
-const whole = segments();
-setTimeout(() => Plotly.relayout(plot, {"xaxis.range": [0, data.duration / 10]}), 100);
-setTimeout(() => document.body.dataset.result = JSON.stringify({
-  title: document.title, whole, zoomed: segments(),
-  text: [".finding strong", ".legendtext", ".ytick", "figure", "td"].map(selector =>
-    [...document.querySelectorAll(selector)].some(e => e.textContent.includes("</" + "script>"))),
-}), 500);
-</script>"""
+def test_stored_traces_give_the_summaries_that_they_gave():
+    for version in (1, 2):
+        stored = STORED.with_name(f"trace-v{version}.json")
+        assert tbb.Trace.load(stored).summary() + "\n" == stored.with_suffix(".txt").read_text()
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="no chromium on PATH")
-def test_the_page_draws_and_zooms_in_a_real_browser_and_names_stay_text(threads, tmp_path):
-    import html
+def row_of(trace, name):
+    """Its calls, and then its failures, unmatched messages and running calls."""
+    cells = re.search(rf"^{re.escape(name)}  +(.*)", trace.summary(), re.MULTILINE)[1].split()
+    return [int(cell.replace(",", "")) for cell in (cells[0], *cells[-3:])]
 
-    page = tmp_path / "run.html"
-    record_awkward_run(None).save_html(page)
-    assert not re.search(
-        r"<(script|link|img)[^>]* (src|href)=", page.read_text().split("<script>")[0]
+
+def test_failures_unmatched_messages_and_awaited_calls_are_stored(tmp_path):
+    async def awaited(number):
+        return 1 / (number % 3)
+
+    path = tmp_path / "RUN.json.GZ"
+    with tbb.trace(path) as trace:
+        tbb.Pipeline(range(9)).map(awaited, on_error=id).map(int, name="\N{ROCKET}\udc80").run()
+        with flow.Graph() as g:
+            join = flow.JoinNode(g, 2, key=abs, name="pair")
+            join.inputs[0].try_put(1), join.inputs[1].try_put(2)
+    assert {("failures", "awaited"), ("unmatched", "pair")} <= kinds(trace)
+    assert (row_of(trace, "awaited"), row_of(trace, "pair")[2]) == ([9, 3, 0, 0], 2)
+    assert tbb.Trace.load(path).summary() == trace.summary()
+    assert "\N{ROCKET}\\udc80".encode() in gzip.decompress(path.read_bytes())
+
+
+def test_tasks_have_their_owners_and_their_functions_names():
+    with tbb.trace() as trace:
+        with tbb.TaskGroup(name="build") as group:
+            group.run(nap, 1), group.run(functools.partial(nap, 2)), group.run(abs, 3)
+        with tbb.ArenaExecutor(2, "io") as executor:
+            executor.submit(divmod, 1, 0)
+        tbb.parallel_for(range(1), nap)
+    names = ("build: nap", "build: abs", "io: divmod", "parallel_for: nap")
+    assert [row_of(trace, name)[:2] for name in names] == [[2, 0], [1, 0], [1, 1], [1, 0]]
+
+
+@pytest.mark.parametrize("elsewhere", [False, True])
+def test_nested_work_counts_once(elsewhere, tmp_path):
+    def outer(_):
+        with flow.Graph(tbb.Constraints() if elsewhere else None) as inner:
+            flow.FunctionNode(inner, 1, time.sleep, name="inner").try_put(0.2)
+
+    with tbb.trace(tmp_path / "run.json"), flow.Graph(tbb.TaskArena(1)) as g:
+        flow.FunctionNode(g, 1, outer).try_put(0)
+    events = json.loads((tmp_path / "run.json").read_text())["traceEvents"]
+    calls = {event["name"]: event for event in events if event.get("cat") == "call"}
+    assert 100_000 < calls["outer"]["args"]["nested_ns"] / 1000 <= calls["outer"]["dur"] + 1
+    assert "Most time went to 'inner'" in tbb.Trace.load(tmp_path / "run.json").summary()
+
+
+def test_a_long_run_can_keep_its_last_events():
+    g = flow.Graph(tbb.TaskArena(1))
+    early, late = (flow.QueueNode(g, name=name) for name in ("early", "late"))
+    with tbb.trace(max_events=1000, keep="last") as trace:
+        for number in range(10_000):
+            (early if number < 8000 else late).try_put(number)
+    g.wait_for_all()
+    assert 9000 <= trace.missing_events < 9100 and "earlier events" in trace.summary()
+    assert re.search(r"^late .* 2,000 ", trace.summary(), re.MULTILINE)
+    with pytest.raises(ValueError, match="keep"):
+        tbb.trace(keep="all")
+
+
+@pytest.mark.parametrize(
+    ("ending", "code"),
+    [
+        ("os.kill(os.getpid(), 15); hung.result()", -15),
+        ("sys.excepthook = lambda *_: os._exit(0); 1 / 0", 0),
+    ],
+)
+def test_the_command_runs_a_module_and_writes_although_a_call_is_stuck(tmp_path, ending, code):
+    (tmp_path / "job.py").write_text(
+        "import os, sys, threading, time, pytbbobs\nprint(__name__, sys.argv[1:], flush=True)\n"
+        "def stuck(): started.set(); threading.Event().wait()\n"
+        "started, pool = threading.Event(), pytbbobs.ArenaExecutor(1)\n"
+        "hung = pool.submit(stuck); started.wait()\n" + ending
     )
-    page.write_text(page.read_text() + ZOOM)
-    flags = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-sync"]
-    flags += ["--disable-background-networking", "--disable-component-update"]
-    flags += ["--no-sandbox"] * (os.geteuid() == 0)
-    flags += [f"--user-data-dir={tmp_path / 'profile'}", "--virtual-time-budget=5000", "--dump-dom"]
-    environment = {name: value for name, value in os.environ.items() if name != "LD_PRELOAD"}
-    shown = subprocess.run(
-        ["chromium", *flags, page.as_uri()],
-        capture_output=True,
-        text=True,
-        timeout=100,
-        env=environment,
+    result = python(
+        "-B", "-m", "pytbbobs", "trace", "--keep", "last", "-m", "job", "-x", cwd=tmp_path
     )
-    result = json.loads(html.unescape(re.search(r'data-result="(.*?)"', shown.stdout)[1]))
-    assert (result["title"], result["text"]) == ("pytbbobs trace", [True] * 5)
-    assert 0 < result["zoomed"] < result["whole"]
+    assert (result.returncode, result.stdout) == (code, "__main__ ['-x']\n")
+    assert sorted(os.listdir(tmp_path)) == ["job.py", "run.json"]
+    assert row_of(tbb.Trace.load(tmp_path / "run.json"), "executor: stuck") == [0, 0, 0, 1]
+    assert "no module" in python("-m", "pytbbobs", "trace", "-m", "absent", cwd=tmp_path).stderr

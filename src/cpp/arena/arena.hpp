@@ -37,13 +37,13 @@ class Arena : public std::enable_shared_from_this<Arena> {
     template <class Call> bool enter(ThreadContext& thread, Call&& call) {
         if (thread.is_in(*observer_))
             return native_->execute(call), true;
-        auto slot = threads_ ? dedicated()->take_reserved_slot() : std::nullopt;
-        if (threads_ && !slot)
+        int slot = threads_ ? dedicated()->take_reserved_slot().value_or(-1) : 0;
+        if (slot < 0)
             return false;
         change_depth(thread, +1);
-        if (slot) {
-            dedicated()->enter({*slot, false}, call);
-            dedicated()->release_reserved_slot(*slot);
+        if (threads_) {
+            dedicated()->enter({slot, false}, call);
+            dedicated()->release_reserved_slot(slot);
         } else {
             advertise_new_work(); // a full arena makes a task of the call
             native_->execute(call);

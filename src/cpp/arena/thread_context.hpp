@@ -6,6 +6,7 @@
 #include "platform/affinity.hpp"
 #include "platform/floating_point.hpp"
 #include "python/object.hpp"
+#include "trace/running.hpp"
 
 #include <oneapi/tbb/spin_mutex.h>
 
@@ -114,6 +115,7 @@ class ThreadContext {
     OccupiedSlot* slot = nullptr;
     Frame* frame = nullptr;
     std::uint64_t tasks_run = 0;
+    trace::CallStack calls;
     const std::shared_ptr<Nesting> nesting = std::make_shared<Nesting>();
 
   private:

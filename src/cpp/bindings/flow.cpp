@@ -136,7 +136,17 @@ void bind_nodes_and_ports(py::module_& module) {
                  std::lock_guard lock(body.mutex);
                  return std::pair(body.running, node.counters.queued.get());
              })
-        .def("count_failure", [](Node& node) { node.counters.failures.add(1); })
+        .def("count_failure", &Node::count_failure)
+        .def("handed_over",
+             [](Node& node) {
+                 auto* body = stopped() ? nullptr : dynamic_cast<BodyNode*>(&node);
+                 return body ? body->handed_over() : decltype(body->handed_over())();
+             })
+        .def("latencies",
+             [](Node& node) {
+                 auto* body = dynamic_cast<BodyNode*>(&node);
+                 return body ? body->latencies.read() : decltype(body->latencies.read())();
+             })
         .def("counters", [](const Node& node) {
             const Counters& counted = node.counters;
             return std::tuple(counted.calls.get(), counted.failures.get(), counted.dropped.get(),

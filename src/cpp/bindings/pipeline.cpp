@@ -12,11 +12,12 @@ namespace {
 // Calls `callback` once there is something after all.
 Ref poll(SegmentOutput& output, Ref not_ready, Ref end, Ref callback) {
     require_running();
+    output.on_result_asked_for();
     output.ready.callback = callback.get();
     Item item;
     auto found = output.take(item, nullptr);
     if (found == SegmentOutput::Found::item)
-        return output.to_python(std::move(item));
+        return output.on_result_given(), output.to_python(std::move(item));
     return found == SegmentOutput::Found::end ? end : not_ready;
 }
 
@@ -26,17 +27,28 @@ void set_bypass(Node& node, Input& target) {
     (gate ? gate->bypass : dynamic_cast<BodyNode&>(node).segment_output) = target.item_receiver();
 }
 
-// These two are called for each item, so they are written against the C API.
+// These are called for each item, so they are written against the C API.
 PyObject* complete(PyObject*, PyObject* const* args, Py_ssize_t count) {
     return as_c_function([&] {
-        if (count != 5)
-            raise(PyExc_TypeError, "complete(stage, position, value, kept, failed)");
+        if (count != 6)
+            raise(PyExc_TypeError, "complete(stage, position, value, kept, failed, waiting)");
         auto kind = args[4] == Py_True ? Item::Kind::failure : Item::Kind::object;
         Item item = args[3] == Py_True ? Item(Ref::borrow(args[2]), kind) : Item::skipped();
         item.position = PyLong_AsUnsignedLongLong(args[1]);
         if (!stopped())
             SegmentInput::complete(static_cast<BodyNode&>(*value_of<Node>(args[0])),
-                                   std::move(item));
+                                   std::move(item), PyLong_AsLongLong(args[5]));
+        return Ref::borrow(Py_None);
+    });
+}
+
+PyObject* begin_call(PyObject*, PyObject* const* args, Py_ssize_t count) {
+    return as_c_function([&] {
+        if (count != 2)
+            raise(PyExc_TypeError, "begin_call(stage, key)");
+        if (!stopped())
+            static_cast<BodyNode&>(*value_of<Node>(args[0]))
+                .begin_handed_over(PyLong_AsUnsignedLongLong(args[1]));
         return Ref::borrow(Py_None);
     });
 }
@@ -51,6 +63,7 @@ PyObject* expand(PyObject*, PyObject* const* args, Py_ssize_t count) {
 
 PyMethodDef functions[] = {
     {"expand", _PyCFunction_CAST(expand), METH_FASTCALL, nullptr},
+    {"begin_call", _PyCFunction_CAST(begin_call), METH_FASTCALL, nullptr},
     {"complete", _PyCFunction_CAST(complete), METH_FASTCALL, nullptr},
     {},
 };
@@ -58,13 +71,19 @@ PyMethodDef functions[] = {
 void bind_classes(py::module_& module) {
     GraphOwned<SegmentInput, SourceNode>(module, "SegmentInput")
         .def("read_on_this_thread", &SegmentInput::read_on_this_thread)
+        .def("open_to_producers", &SegmentInput::open_to_producers)
         .def("try_put", &SegmentInput::try_put)
+        .def("withdraw", &SegmentInput::withdraw)
+        .def("admit_waiting", &SegmentInput::admit_waiting)
         .def("stop", &SegmentInput::stop)
         .def("wake", &SegmentInput::wake)
         .def("fail_at_end", &SegmentInput::fail_at_end)
         .def("is_reading", &SegmentInput::is_reading);
     GraphOwned<SegmentOutput, Node>(module, "SegmentOutput")
         .def("discard", &SegmentOutput::discard)
+        .def("window", &SegmentOutput::window)
+        .def("is_full", &SegmentOutput::is_full)
+        .def("given_at", &SegmentOutput::given_at)
         .def("poll", poll)
         .def("await_next",
              [](SegmentOutput& output, std::optional<double> timeout, Ref not_ready, Ref end) {
@@ -72,7 +91,9 @@ void bind_classes(py::module_& module) {
                  return next ? next : not_ready;
              });
     GraphOwned<Distributor, Node>(module, "Distributor")
-        .def("add_outlet", &Distributor::add_outlet, borrowed);
+        .def("add_outlet", [](Distributor& distributor, const BodySettings& settings, Node& copy) {
+            distributor.add_outlet(settings, dynamic_cast<QueueingNode&>(copy));
+        });
     GraphOwned<Consumer, Node>(module, "Consumer");
 }
 
@@ -90,6 +111,17 @@ void bind_pipeline(py::module_& module) {
             return &graph.add<SegmentInput>(settings, not_ready);
         },
         borrowed);
+    module.def("end_call", [](Node& node, std::uint64_t key) {
+        if (!stopped())
+            dynamic_cast<BodyNode&>(node).end_handed_over(key, 0, false);
+    });
+    module.def("set_backlog", [](Node& node, Node& admitter) {
+        dynamic_cast<BodyNode&>(node).backlog = &admitter.counters.queued;
+    });
+    module.def("set_queued", [](Node& node, std::int64_t count) {
+        node.counters.queued.set(count);
+        node.counters.max_queued.raise_to(count);
+    });
     module.def("set_bypass", set_bypass);
     module.def(
         "add_gate",

@@ -1,10 +1,28 @@
-// Binds trace/: starting the recorder, and taking its events as packed bytes.
+// Binds trace/: the recorder, its events as packed bytes, and the running calls.
 #include "bindings/casters.hpp"
-#include "trace/recorder.hpp"
+#include "trace/running.hpp"
 
 namespace pytbbobs {
 
 void bind_trace(py::module_& module) {
+    module.def("ticks", [] { return ticks(); });
+    module.def("seconds_per_tick", seconds_per_tick);
+    module.def("new_trace_id", trace::new_id);
+    module.def("complete_span", trace::complete_span);
+    module.def("rename_running_call", [](std::uint32_t id) {
+        if (auto* stack = trace::CallStack::here())
+            stack->rename(id);
+    });
+    module.def("record_failure", [] {
+        if (auto* stack = trace::CallStack::here())
+            stack->record_failure();
+    });
+    module.def("running_calls", [] {
+        py::list calls;
+        for (const auto& [thread, ident, node, arena, start] : trace::running_calls())
+            calls.append(py::make_tuple(thread, ident, node, arena, start));
+        return calls;
+    });
     module.def("start_recording", trace::start);
     module.def("stop_recording", [] {
         trace::Recording recording = trace::stop();
@@ -14,8 +32,7 @@ void bind_trace(py::module_& module) {
                              events.size() * sizeof(trace::Event));
             chunks.append(py::make_tuple(thread, packed));
         }
-        return py::make_tuple(chunks, recording.missing, recording.start, recording.end,
-                              seconds_per_tick());
+        return py::make_tuple(chunks, recording.missing, recording.start, recording.end);
     });
 }
 

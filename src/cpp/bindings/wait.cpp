@@ -12,6 +12,7 @@ void bind_wait(py::module_& module) {
         .def("wait", &Work::wait)
         .def("abandon", &Work::abandon)
         .def("cancel", &Work::cancel)
+        .def_readwrite("label", &Work::label)
         .def("cancelled", &Work::cancelled)
         .def("idle", &Work::idle)
         .def("set_wait_reserved", &Work::set_wait_reserved)

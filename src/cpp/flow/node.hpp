@@ -38,6 +38,7 @@ class Node {
     virtual std::optional<std::uint64_t> gap() { return std::nullopt; }
 
     void count_drop();
+    void count_failure();
     void count_queued(std::int64_t change);
 
     Graph& graph;

@@ -40,6 +40,11 @@ void Node::count_drop() {
     trace::record_instant({.kind = trace::Kind::drop, .node = id, .value = 1});
 }
 
+void Node::count_failure() {
+    counters.failures.add(1);
+    trace::record_instant({.kind = trace::Kind::failure, .node = id});
+}
+
 void Node::count_queued(std::int64_t change) {
     std::int64_t queued = counters.queued.add(change);
     trace::record_instant(

@@ -27,6 +27,7 @@ Consumer::Consumer(Graph& graph, SegmentInput& source, SegmentOutput& output,
 
 [[gnu::flatten]] Ref Consumer::next() {
     ThreadContext& thread = ThreadContext::here();
+    output_.on_result_asked_for();
     for (bool armed = false;;) {
         require_running();
         Item item;
@@ -39,7 +40,7 @@ Consumer::Consumer(Graph& graph, SegmentInput& source, SegmentOutput& output,
         if (!runs && steps_++ % 16 == 0)
             review(ticks());
         if (found == Found::item)
-            return output_.to_python(std::move(item));
+            return output_.on_result_given(), output_.to_python(std::move(item));
         if (found == Found::end)
             return raise_pending_interrupt(), Ref();
         // The source's thread may have sent an item before the notifier was armed.

@@ -6,22 +6,32 @@ namespace pytbbobs {
 
 class Distributor::Outlet final : public SourceNode {
   public:
-    Outlet(Graph& graph, const BodySettings& settings, Distributor& owner)
-        : SourceNode(graph, settings), owner_(owner) {
+    Outlet(Graph& graph, const BodySettings& settings, Distributor& owner, QueueingNode& copy)
+        : SourceNode(graph, settings), owner_(owner), copy_(copy) {
         set_state(State::paused);
-        is_traced = false;
+        counts_calls = false;
     }
     Outcome run(Item& item, BodyRunner&) override {
-        return owner_.take(*this, item) ? Outcome::done : Outcome::pause;
+        return copy_has_room() && owner_.take(*this, item) ? Outcome::done : Outcome::pause;
     }
     bool will_attach() const override { return false; }
 
   private:
+    bool copy_has_room() const {
+        std::lock_guard lock(copy_.mutex);
+        return !copy_.feeder || copy_.running + copy_.available < copy_.limit;
+    }
+
     Distributor& owner_;
+    QueueingNode& copy_;
 };
 
-Node& Distributor::add_outlet(const BodySettings& settings) {
-    return *idle_.emplace_back(&graph.add<Outlet>(settings, *this));
+void Distributor::add_outlet(const BodySettings& settings, QueueingNode& copy) {
+    Outlet& outlet = *idle_.emplace_back(&graph.add<Outlet>(settings, *this, copy));
+    graph.connect(outlet.output, copy);
+    // Otherwise a free thread always means room.
+    if (std::cmp_less(copy.limit, copy.ready_queues.arena->slots))
+        copy.feeder = &outlet;
 }
 
 // All are woken, since any one of them may be in an arena whose threads are busy.
@@ -50,6 +60,7 @@ bool Distributor::take(Outlet& outlet, Item& item) {
 }
 
 void Distributor::forget_body(std::vector<Item>& discarded) {
+    std::lock_guard lock(mutex_);
     while (!items_.empty())
         discard_into(discarded, items_.pop());
     counters.queued.set(0);

@@ -1,6 +1,6 @@
 // Shares items out among several arenas. They wait in one queue, and each arena has an outlet,
-// which takes one only when a thread there has nothing else to run. So a slow arena takes fewer,
-// and no item waits in a busy arena while another is idle.
+// which takes one only when a thread there has nothing else to run, and could start on it. So a
+// slow arena takes fewer, and no item waits in a busy arena while another is idle.
 #pragma once
 
 #include "pipeline/receivers.hpp"
@@ -10,8 +10,8 @@ namespace pytbbobs {
 class Distributor final : public Node, public ItemInput {
   public:
     explicit Distributor(Graph& graph) : Node(graph), ItemInput(static_cast<Node&>(*this)) {}
-    // Its output gives items in the arena that `settings` name.
-    Node& add_outlet(const BodySettings& settings);
+    // `settings` name the arena of that copy of the stage.
+    void add_outlet(const BodySettings& settings, QueueingNode& copy);
 
     void push(Item&& item, BodyRunner* runner) override;
     void forget_body(std::vector<Item>& discarded) override;

@@ -61,6 +61,7 @@ Gate::Waiting Gate::take_next() {
 }
 
 void Gate::forget_body(std::vector<Item>& discarded) {
+    std::lock_guard lock(mutex_);
     for (Waiting& each : waiting_)
         discard_into(discarded, std::move(each.item));
     waiting_.clear();

@@ -15,7 +15,10 @@ class LinkedInput : public SegmentInput {
         component.unite(upstream.input.component);
     }
 
-    void drop_leftovers() final { expansion::close(std::exchange(current_, {}).get()); }
+    void drop_leftovers() final {
+        expansion::close(std::exchange(current_, {}).get());
+        counters.queued.set(0);
+    }
     int traverse(visitproc visit, void* arg) const final {
         Py_VISIT(current_.get());
         return SegmentInput::traverse(visit, arg);
@@ -73,14 +76,18 @@ class BatchInput final : public LinkedInput {
     bool append(const Item& item) {
         if (!current_)
             current_ = Ref::steal(stop_unwinding([] { return PyList_New(0); }));
-        if (current_ && PyList_Append(current_.get(), item.object()) == 0)
+        if (current_ && PyList_Append(current_.get(), item.object()) == 0) {
+            counters.max_queued.raise_to(static_cast<std::int64_t>(filled()));
+            counters.queued.set(static_cast<std::int64_t>(filled()));
             return true;
+        }
         end_with(take_exception());
         return false;
     }
     Outcome send(Item& item, Outcome outcome) {
         if (filled() > 0 && !graph.cancelled())
             item = Item(std::move(current_));
+        counters.queued.set(0);
         return outcome;
     }
 

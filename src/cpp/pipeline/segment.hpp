@@ -9,6 +9,9 @@
 #include "flow/dispatch/body_runner.hpp"
 #include "pipeline/receivers.hpp"
 
+#include <list>
+#include <unordered_map>
+
 namespace pytbbobs {
 
 class SegmentOutput;
@@ -22,15 +25,21 @@ class SegmentInput : public SourceNode {
     // ended. False if there has been no room for a while, and `on_room` will be called when there
     // is.
     bool read_on_this_thread(Ref iterator, Ref on_room);
-    // For several producers, instead of start(). False if this node has ended. Empty if there is no
-    // room, and `on_room` will be called when there may be.
-    std::optional<bool> try_put(Ref value, Ref on_room);
+    // For several producers, instead of start(). `admit` is a callable for admit_waiting().
+    void open_to_producers(Ref admit) { admit_ = graph.keep(std::move(admit)); }
+    // False if this node has ended, and empty if there is no room. Unless `wake` is None, the value
+    // then waits its turn, and `wake` is called when it has gone in or never will.
+    std::optional<bool> try_put(Ref value, Ref wake);
+    // Ends that wait, and gives try_put()'s answer.
+    std::optional<bool> withdraw(Ref wake);
+    // This is native so that a signal handler cannot run half way through it.
+    void admit_waiting();
     bool has_reader() const { return has_reader_.load(std::memory_order_relaxed); }
     bool is_reading() const { return reading_.load(); }
     void stop();
     void wake();
     // Sends on the result of an asynchronous body.
-    static void complete(BodyNode& stage, Item item);
+    static void complete(BodyNode& stage, Item item, std::int64_t waiting);
     // Has the output raise this after its last item. Called before the input ends.
     void fail_at_end(Ref exception) { failure_ = std::move(exception); }
     // Lets go of what an unfinished run left. Called attached, once the graph is idle.
@@ -57,17 +66,28 @@ class SegmentInput : public SourceNode {
     enum class Room { found, none_yet, ended };
     Room await_room(PyObject* on_room);
     bool try_start_reading();
-    bool send(Item& item, Outcome outcome, Ticks& start);
+    bool has_ended() const { return state() == State::ended || graph.cancelled(); }
+    bool has_room_for_producer();
+    Item numbered(Ref value);
+    Item read_one(PyObject* iterator, Ticks& start, Ticks& spent);
+    bool send(Item& item, Ticks spent);
 
     PyObject* const not_ready_;
     SegmentOutput* end_ = nullptr;
     Ref failure_;
     Notifier room_made_;
+    PyObject* admit_ = nullptr;
     std::atomic<bool> reading_{false};
     std::atomic<bool> has_reader_{false};
-    // These two are under the node's lock.
+    struct Producer {
+        Ref value, wake;
+    };
+    // The rest are under the node's lock.
+    std::list<Producer> producers_;
+    std::unordered_map<PyObject*, std::list<Producer>::iterator> producer_by_wake_;
     std::uint64_t sent_ = 0;
     std::uint64_t known_room_ = 0; // the end of the window, when it was last read
+    Ticks full_since_ = 0;         // while tracing
 };
 
 class SegmentOutput final : public Node, public ItemInput {
@@ -88,6 +108,19 @@ class SegmentOutput final : public Node, public ItemInput {
     Ref await_next(std::optional<double> timeout, Ref end);
     // Raises a failure.
     Ref to_python(Item item);
+    // The time between these two calls is the consumer's.
+    void on_result_given() {
+        given_at_.store(trace::active() ? ticks() : -1, std::memory_order_relaxed);
+    }
+    void on_result_asked_for() {
+        if (Ticks since = given_at_.load(std::memory_order_relaxed); since > 0)
+            trace::record(
+                {.start = since, .end = ticks(), .kind = trace::Kind::consumer, .node = id});
+        given_at_.store(0, std::memory_order_relaxed);
+    }
+    // Zero while the consumer waits, and negative if it got its last result outside a trace.
+    Ticks given_at() const { return given_at_.load(std::memory_order_relaxed); }
+    bool is_full() const { return input_is_blocked_; }
     std::uint64_t window() const { return window_.load(std::memory_order_relaxed); }
 
     // Lets go of the items that a cancelled run left.
@@ -116,6 +149,7 @@ class SegmentOutput final : public Node, public ItemInput {
     const bool ordered_;
     const std::uint64_t least_, most_;
     SegmentInput* next_ = nullptr;
+    alignas(64) std::atomic<Ticks> given_at_{-1};
 
     alignas(64) tbb::spin_mutex mutex_; // guards the rest, or changes to those that are atomic
     bool waited_for_ = false;

@@ -27,10 +27,15 @@ void SegmentInput::on_exhausted(BodyRunner* runner) { end_->end_at(sent_, runner
 // Setting the flag before the second look means that the output sees it, or its room is seen.
 bool SegmentInput::has_room() {
     auto look = [this] { return sent_ < (known_room_ = end_->window_end_.load()); };
-    if (sent_ < known_room_ || look())
-        return true;
-    end_->input_is_blocked_ = true;
-    return look();
+    bool found = sent_ < known_room_ || look() || (end_->input_is_blocked_ = true, look());
+    if (found && full_since_)
+        trace::record({.start = std::exchange(full_since_, 0),
+                       .end = ticks(),
+                       .kind = trace::Kind::no_room,
+                       .node = id});
+    else if (!found && !full_since_ && trace::active())
+        full_since_ = ticks();
+    return found;
 }
 
 void SegmentInput::on_room(BodyRunner* runner) {
@@ -76,7 +81,7 @@ void SegmentInput::wake() {
 }
 
 inline bool SegmentInput::try_start_reading() {
-    if (state() == State::ended || graph.cancelled() || !has_room())
+    if (has_ended() || !has_room())
         return false;
     ++running;
     reading_.store(true, std::memory_order_relaxed);
@@ -89,7 +94,7 @@ SegmentInput::Room SegmentInput::await_room(PyObject* on_room) {
         std::uint64_t notifications = room_made_.notifications;
         {
             std::lock_guard lock(mutex);
-            if (state() == State::ended || graph.cancelled())
+            if (has_ended())
                 return Room::ended;
             if (try_start_reading())
                 return Room::found;
@@ -111,29 +116,36 @@ SegmentInput::Room SegmentInput::await_room(PyObject* on_room) {
         for (bool reads_on = true; reads_on;) {
             if (sent_ % 8 == 0)
                 run_deferred_frees();
-            Item item;
-            if (Ref value = next_of(iterator.get()))
-                item = Item(std::move(value));
-            Outcome outcome = item ? Outcome::done : Outcome::end;
-            reading_.store(false, std::memory_order_relaxed);
-            if (!item && PyErr_Occurred())
-                fail(item);
-            require_running();
-            reads_on = send(item, outcome, start);
+            Ticks spent;
+            Item item = read_one(iterator.get(), start, spent);
+            reads_on = send(item, spent);
         }
     }
 }
 
-// What a BodyRunner does after a body, for an item that was read outside any task. True if the
-// next read has been counted as started.
-bool SegmentInput::send(Item& item, Outcome outcome, Ticks& start) {
-    Ticks end = ticks(), spent = end - start;
-    if (item && trace::active())
-        trace::record(
-            {.start = start, .end = end, .node = id, .slot = ThreadContext::here().slot_index()});
-    start = end;
+// Empty at the end. An `apply` that waits for its input is not busy meanwhile.
+inline Item SegmentInput::read_one(PyObject* iterator, Ticks& start, Ticks& spent) {
+    trace::Call call(ThreadContext::here().calls, id, 0, start);
+    Item item;
+    if (Ref value = next_of(iterator))
+        item = Item(std::move(value));
+    reading_.store(false, std::memory_order_relaxed);
+    if (!item && PyErr_Occurred())
+        fail(item);
+    require_running();
+    Ticks end = ticks();
+    spent = end - std::exchange(start, end) - call.nested();
+    if (item)
+        call.finish(end, -1);
     if (spent < microsecond)
         expect_gil_handover(end);
+    return item;
+}
+
+// What a BodyRunner does after a body, for an item that was read outside any task. True if the
+// next read has been counted as started.
+bool SegmentInput::send(Item& item, Ticks spent) {
+    Outcome outcome = item.kind() == Item::Kind::object ? Outcome::done : Outcome::end;
     ItemReceiver* successor = outcome == Outcome::done ? output.item_receiver() : segment_output;
     if (graph.cancelled() || !successor)
         item.clear();
@@ -142,6 +154,7 @@ bool SegmentInput::send(Item& item, Outcome outcome, Ticks& start) {
         std::lock_guard lock(mutex);
         counters.calls.add_locked(static_cast<bool>(item));
         counters.busy_ticks.add_locked(spent);
+        latencies.add_locked(item ? spent : 0);
         --running;
         exhausted = finish(outcome, item);
         reads_on = try_start_reading();
@@ -155,27 +168,79 @@ bool SegmentInput::send(Item& item, Outcome outcome, Ticks& start) {
     return reads_on;
 }
 
-std::optional<bool> SegmentInput::try_put(Ref value, Ref on_room) {
-    Graph::Call call(graph);
+bool SegmentInput::has_room_for_producer() {
+    if (has_room())
+        return true;
+    room_made_.callback = admit_;
+    room_made_.armed = true;
+    return false;
+}
+
+Item SegmentInput::numbered(Ref value) {
     Item item(std::move(value));
-    {
-        std::lock_guard lock(mutex);
-        if (state() == State::ended || graph.cancelled())
-            return false;
-        if (!has_room()) {
-            room_made_.callback = on_room.get();
-            room_made_.armed = true;
-            return std::nullopt;
-        }
-        item.position = sent_++;
-        counters.calls.add_locked(1);
+    item.position = sent_++;
+    counters.calls.add_locked(1);
+    return item;
+}
+
+std::optional<bool> SegmentInput::try_put(Ref value, Ref wake) {
+    Graph::Call call(graph);
+    std::unique_lock lock(mutex);
+    if (has_ended())
+        return false;
+    if (!producers_.empty() || !has_room_for_producer()) {
+        if (PyObject* key = wake.get(); key != Py_None)
+            producer_by_wake_[key] =
+                producers_.insert(producers_.end(), {std::move(value), std::move(wake)});
+        return std::nullopt;
     }
+    Item item = numbered(std::move(value));
+    lock.unlock();
     output.item_receiver()->push(std::move(item), nullptr);
     return true;
 }
 
-void SegmentInput::complete(BodyNode& stage, Item item) {
+std::optional<bool> SegmentInput::withdraw(Ref wake) {
+    if (stopped())
+        return false;
+    std::list<Producer> withdrawn; // freed outside the lock
+    std::lock_guard lock(mutex);
+    auto found = producer_by_wake_.extract(wake.get());
+    if (!found)
+        return true;
+    withdrawn.splice(withdrawn.end(), producers_, found.mapped());
+    return has_ended() ? std::optional(false) : std::nullopt;
+}
+
+void SegmentInput::admit_waiting() {
+    Graph::Call holds(graph);
+    std::vector<Ref> wakes;
+    std::vector<Item> admitted;
+    {
+        std::lock_guard lock(mutex);
+        for (; !has_ended() && !producers_.empty() && has_room_for_producer();
+             producers_.pop_front()) {
+            admitted.push_back(numbered(std::move(producers_.front().value)));
+            wakes.push_back(std::move(producers_.front().wake));
+            producer_by_wake_.erase(wakes.back().get());
+        }
+        if (has_ended())
+            for (const Producer& refused : producers_)
+                wakes.push_back(Ref::borrow(refused.wake.get()));
+    }
+    for (Item& item : admitted)
+        output.item_receiver()->push(std::move(item), nullptr);
+    for (const Ref& wake : wakes)
+        if (!call(wake.get())) { // an interrupt, which must not leave the producer waiting
+            report(take_exception(), wake.get());
+            if (!call(wake.get()))
+                report(take_exception(), wake.get());
+        }
+}
+
+void SegmentInput::complete(BodyNode& stage, Item item, std::int64_t waiting) {
     Graph::Call call(stage.graph);
+    stage.end_handed_over(item.position, waiting, true);
     ItemReceiver* successor =
         item.kind() == Item::Kind::object ? stage.output.item_receiver() : stage.segment_output;
     if (!stage.graph.cancelled() && successor)
@@ -184,6 +249,10 @@ void SegmentInput::complete(BodyNode& stage, Item item) {
 
 int SegmentInput::traverse(visitproc visit, void* arg) const {
     Py_VISIT(failure_.get());
+    for (const Producer& producer : producers_) {
+        Py_VISIT(producer.value.get());
+        Py_VISIT(producer.wake.get());
+    }
     return SourceNode::traverse(visit, arg);
 }
 

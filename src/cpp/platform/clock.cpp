@@ -25,16 +25,16 @@ Reading read_both() {
     return best;
 }
 
-const Reading isolation = read_both();
+const Reading origin = read_both();
 
 } // namespace
 
 double seconds_per_tick() noexcept {
     Reading now = read_both();
-    while (now.time - isolation.time < std::chrono::microseconds(50))
+    while (now.time - origin.time < std::chrono::microseconds(50))
         now = read_both();
-    return std::chrono::duration<double>(now.time - isolation.time).count() /
-           static_cast<double>(now.count - isolation.count);
+    return std::chrono::duration<double>(now.time - origin.time).count() /
+           static_cast<double>(now.count - origin.count);
 }
 
 const Ticks microsecond = static_cast<Ticks>(1e-6 / seconds_per_tick());

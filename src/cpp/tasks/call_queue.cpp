@@ -24,13 +24,9 @@ IsolationTag isolation_of(const ThreadContext* thread) {
 
 } // namespace
 
-void record_call(Ticks start) {
-    const OccupiedSlot& slot = *ThreadContext::here().slot;
-    trace::record({.start = start, .end = ticks(), .arena = slot.observer->id, .slot = slot.index});
-}
-
 void CallSite::fail(Work& work, PyObject* callable) const {
     ExtraFrames extra;
+    ThreadContext::here().calls.record_failure();
     Ref exception = take_exception();
     keep_if_interrupt(exception);
     if (!stopped() && !call(on_failure.get(), exception.get())) {
@@ -63,11 +59,12 @@ Ref PythonCall::invoke() const {
 void PythonCall::run(Work& work, const CallSite& site, ContextScope& scope) const {
     if (work.cancelled())
         return;
-    Ticks start = trace::active() ? ticks() : 0;
+    ThreadContext& thread = ThreadContext::here();
+    trace::Call call(thread.calls, work.label, thread.slot->observer->id, ticks());
     if (!scope.enter(site.variables.get()) || !invoke())
         site.fail(work, callable_.get());
-    if (start)
-        record_call(start);
+    if (trace::active())
+        call.finish(ticks(), thread.slot->index);
 }
 
 CallQueue::CallQueue(Work& work, Arena& arena, CallSite site)

@@ -16,9 +16,6 @@
 
 namespace pytbbobs {
 
-// For the trace, at the end of a call outside any graph.
-void record_call(Ticks start);
-
 // What a group's calls share.
 struct CallSite {
     Ref arena_owner; // released last, since an argument's __del__ may use the arena

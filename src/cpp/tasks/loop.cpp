@@ -97,11 +97,12 @@ void LoopTask::take_interrupts() {
     fail(nullptr);
 }
 
-void LoopTask::before_call() {
+ThreadContext& LoopTask::before_call() {
     ThreadContext& thread = ThreadContext::here();
     if (std::exchange(has_spawned_, false))
         readvertise(loop_.work_, loop_.arena_, thread.isolation());
     ArenaObserver::sync_observers(thread);
+    return thread;
 }
 
 bool LoopTask::enter_python() {

@@ -3,7 +3,7 @@
 
 #include "tasks/call_queue.hpp"
 #include "tbb_private/algorithms.hpp"
-#include "trace/recorder.hpp"
+#include "trace/running.hpp"
 
 namespace pytbbobs {
 
@@ -83,13 +83,13 @@ class LoopTask {
     template <class Call> void run(Call&& call) {
         if (!may_go_on())
             return;
-        before_call();
-        Ticks start = trace::active() ? ticks() : 0;
+        ThreadContext& thread = before_call();
+        trace::Call running(thread.calls, loop_.work_.label, thread.slot->observer->id, ticks());
         call();
         if (forked()) // which ends a native thread
             leave_python();
-        else if (start)
-            record_call(start);
+        else if (trace::active())
+            running.finish(ticks(), thread.slot->index);
     }
 
     // Also answers Ctrl-C, which no Python may be running to notice.
@@ -110,7 +110,7 @@ class LoopTask {
         return loop_.enclosing_ && loop_.enclosing_->interrupted();
     }
     void take_interrupts();
-    void before_call();
+    ThreadContext& before_call();
     void leave_python();
 
     static inline thread_local LoopTask* innermost = nullptr;

@@ -2,11 +2,15 @@
 
 #include "python/gil.hpp"
 
+#include <pthread.h>
 #include <sched.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
 #include <algorithm>
+#include <limits>
+#include <list>
+#include <mutex>
 
 namespace pytbbobs::trace {
 
@@ -28,11 +32,20 @@ struct Chunk {
     std::vector<Event> events;
     std::atomic<std::size_t> used{0};
     std::atomic<int> owners{2};
-    Chunk* next = nullptr;
 };
 
-std::atomic<Chunk*> chunks{nullptr};
-std::atomic<std::int64_t> events_left{0};
+struct Chunks {
+    std::mutex mutex; // guards the rest
+    std::list<Chunk*> oldest_first;
+    std::int64_t capacity = 0, events_left = 0;
+    bool keeps_last = false;
+};
+// Never destroyed: threads left behind at exit still use it.
+Chunks& chunks = *new Chunks;
+const int fork_handler = pthread_atfork(nullptr, nullptr, [] { new (&chunks.mutex) std::mutex; });
+
+constexpr Ticks never = std::numeric_limits<Ticks>::max();
+std::atomic<Ticks> complete_from{0}, complete_until{never};
 std::atomic<std::int64_t> missing{0};
 std::uint64_t last_session = 0;
 Ticks started_at = 0;
@@ -47,23 +60,43 @@ struct ChunkOwner {
 };
 thread_local ChunkOwner chunk_owner;
 
+// Under the lock. It passes over those that threads are still filling.
+void drop_oldest_chunk() {
+    auto found = std::ranges::find_if(chunks.oldest_first, [](Chunk* c) { return c->owners == 1; });
+    if (found == chunks.oldest_first.end())
+        return;
+    Chunk& chunk = **found;
+    chunks.oldest_first.erase(found);
+    chunks.events_left += std::ssize(chunk.events);
+    missing += static_cast<std::int64_t>(chunk.used.load());
+    complete_from = std::max(complete_from.load(), chunk.events[chunk.used - 1].end);
+    chunk.release();
+}
+
 // Chunks start small, so that many quiet threads do not use up the capacity.
 Chunk* claim_chunk(std::uint64_t session) {
-    bool continuing = own_chunk && own_chunk->session == session;
-    std::int64_t wanted =
-        continuing ? std::min<std::int64_t>(2 * std::ssize(own_chunk->events), 2048) : 8;
-    std::int64_t left =
-        events_left.load(std::memory_order_relaxed) > 0 ? events_left.fetch_sub(wanted) : 0;
-    if (left <= 0)
+    if (complete_until.load(std::memory_order_relaxed) != never)
         return nullptr;
-    auto* chunk = new Chunk(session, std::min(wanted, left));
-    chunk->next = chunks.load();
-    while (!chunks.compare_exchange_weak(chunk->next, chunk)) {
-    }
-    chunk_owner.armed = true;
+    bool continuing = own_chunk && own_chunk->session == session;
+    std::int64_t size = continuing ? 2 * std::ssize(own_chunk->events) : 8;
     if (own_chunk)
-        own_chunk->release();
-    return own_chunk = chunk;
+        std::exchange(own_chunk, nullptr)->release();
+    std::lock_guard lock(chunks.mutex);
+    size = std::min(size, std::clamp<std::int64_t>(chunks.capacity / 64, 1, 2048));
+    for (auto before = chunks.events_left - 1;
+         chunks.keeps_last && chunks.events_left < size && before < chunks.events_left;) {
+        before = chunks.events_left;
+        drop_oldest_chunk();
+    }
+    if (!chunks.keeps_last && (size = std::min(size, chunks.events_left)) == 0) {
+        complete_until = std::min(complete_until.load(), ticks());
+        return nullptr;
+    }
+    if (session != active_session)
+        return nullptr;
+    chunks.events_left -= size;
+    chunk_owner.armed = true;
+    return own_chunk = chunks.oldest_first.emplace_back(new Chunk(session, size));
 }
 
 } // namespace
@@ -92,8 +125,14 @@ std::uint32_t new_id() noexcept {
     return id ? id : ++last;
 }
 
-void start(std::int64_t capacity) {
-    events_left = capacity;
+std::pair<Ticks, Ticks> complete_span() noexcept { return {complete_from, complete_until}; }
+
+void start(std::int64_t capacity, bool keeps_last) {
+    std::lock_guard lock(chunks.mutex);
+    chunks.capacity = chunks.events_left = capacity;
+    chunks.keeps_last = keeps_last;
+    complete_from = 0;
+    complete_until = never;
     missing = 0;
     started_at = ticks();
 #ifndef Py_GIL_DISABLED
@@ -107,15 +146,13 @@ void start(std::int64_t capacity) {
 Recording stop() {
     active_session = 0;
     gil_wait_listener = nullptr;
+    std::lock_guard lock(chunks.mutex);
     Recording recording{{}, missing.load(), started_at, ticks()};
-    for (Chunk* chunk = chunks.exchange(nullptr); chunk;) {
-        if (chunk->session == last_session) {
-            Event* first = chunk->events.data();
-            recording.threads.push_back({chunk->thread, {first, first + chunk->used.load()}});
-        }
-        std::exchange(chunk, chunk->next)->release();
+    for (Chunk* chunk : std::exchange(chunks.oldest_first, {})) {
+        Event* first = chunk->events.data();
+        recording.threads.push_back({chunk->thread, {first, first + chunk->used.load()}});
+        chunk->release();
     }
-    std::reverse(recording.threads.begin(), recording.threads.end());
     return recording;
 }
 

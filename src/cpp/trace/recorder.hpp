@@ -5,22 +5,37 @@
 
 #include <atomic>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace pytbbobs::trace {
 
-enum class Kind : std::int32_t { call, gil_wait, entry, exit, depth, drop };
+// A `handed_over` call holds no thread of ours. `consumer` is a pipeline's loop at work.
+enum class Kind : std::int32_t {
+    call,
+    gil_wait,
+    entry,
+    exit,
+    depth,
+    drop,
+    failure,
+    handed_over,
+    consumer,
+    no_room
+};
 
 // Python unpacks this layout.
 struct Event {
     Ticks start = 0;
     Ticks end = 0;
+    Ticks nested = 0;
     Kind kind = Kind::call;
-    std::uint32_t node = 0; // zero for a task outside any graph
+    std::uint32_t node = 0; // or a label, for a task outside any graph
     std::uint32_t arena = 0;
     std::int32_t value = 0; // a queue's depth, or whether an entering thread is a worker
     std::int32_t slot = 0;
     std::int32_t cpu = 0;
+    std::int32_t off_cpu = 0; // in microseconds
 };
 
 struct ThreadEvents {
@@ -34,6 +49,9 @@ struct Recording {
     Ticks start;
     Ticks end;
 };
+
+// The time for which no event has been lost.
+std::pair<Ticks, Ticks> complete_span() noexcept;
 
 // Nonzero while recording.
 extern std::atomic<std::uint64_t> active_session;
@@ -53,7 +71,7 @@ inline void record_instant(Event event) noexcept {
 std::uint32_t new_id() noexcept;
 
 // The caller makes these alternate.
-void start(std::int64_t capacity);
+void start(std::int64_t capacity, bool keeps_last);
 Recording stop();
 
 } // namespace pytbbobs::trace

@@ -3,6 +3,7 @@
 #pragma once
 
 #include "python/interrupt.hpp"
+#include "trace/running.hpp"
 
 namespace pytbbobs {
 
@@ -14,6 +15,7 @@ bool await_condition(WaitList& list, Deadline deadline, Ready ready,
     if (ready())
         return true;
     require_running();
+    trace::Wait waiting;
     if (Detached detached; passed(deadline) || !spin_until(spin, ready)) {
         Parker parker;
         WaitList::Entry entry(list, parker);

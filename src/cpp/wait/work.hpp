@@ -16,6 +16,7 @@ class Work {
     // The Python object that owns this. Busy work holds a reference to it.
     void set_owner(PyObject* owner) { owner_ = owner; }
     PyObject* owner() const { return owner_; }
+    std::uint32_t label = 0; // what traces call its tasks, unless they are a node's
 
     // Spans a task that has started.
     class Running {

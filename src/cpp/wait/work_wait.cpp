@@ -234,6 +234,7 @@ bool Work::wait(std::optional<double> timeout, const Arena* preferred, bool igno
               "a graph or group of its own");
     if (idle() && !interrupt_pending())
         return true;
+    trace::Wait waiting;
     return WorkWait(*this, timeout, preferred, ignore_reservations).run();
 }
 

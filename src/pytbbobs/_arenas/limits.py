@@ -1,6 +1,7 @@
 """Works out the limits in force from all who ask for one, and warns where one cuts a request."""
 
 import os
+import sys
 import threading
 import time
 
@@ -54,6 +55,9 @@ class _Limits:
     def thread_limit(self) -> int:
         self.start()
         return _core.thread_limit()
+
+    def for_arena(self, dedicated: bool) -> int:
+        return (self._total or sys.maxsize) if dedicated else _core.thread_limit()
 
     def add(self, request: Request) -> None:
         with self._lock:

@@ -39,6 +39,8 @@ def new_threads() -> _core.DedicatedThreads:
 
 
 class ArenaState(_core.Arena):
+    created_at: int
+
     def __init__(
         self,
         settings: Settings | None,
@@ -62,6 +64,7 @@ class ArenaState(_core.Arena):
         self.explicit = explicit  # made by the user, not by oneTBB or by this library
         self.owner: weakref.ref[Any] | None = None  # the TaskArena that stands for it
         self.observers: dict[_core.Observer, object] = {}  # keeps their owners alive
+        self._first_thread_limit = limits.for_arena(settings.dedicated)
         self.handle = self.publish()
         registry.add(self)
         limits.on_new_arena(settings.dedicated)
@@ -111,7 +114,11 @@ class ArenaState(_core.Arena):
             "concurrency": self.concurrency,
             "reserved_slots": self.reserved_slots,
             "explicit": self.explicit,
-            "thread_limit": _core.thread_limit(),
+            "dedicated": self.settings.dedicated,
+            # A control may have ended, with its block, before the trace.
+            "thread_limit": min(
+                self._first_thread_limit, limits.for_arena(self.settings.dedicated)
+            ),
             "cpus": sorted(self.cpus.allowed),
         }
 

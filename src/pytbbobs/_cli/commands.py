@@ -1,8 +1,6 @@
 """The command line: info, demo, trace and report."""
 
 import argparse
-import os
-import runpy
 import signal
 import sys
 from collections.abc import Callable
@@ -10,7 +8,8 @@ from pathlib import Path
 
 import pytbbobs as tbb
 from pytbbobs import demo
-from pytbbobs._runtime import formatting, process
+from pytbbobs._cli import tracing
+from pytbbobs._runtime import formatting
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -26,6 +25,10 @@ def _parser() -> argparse.ArgumentParser:
     command = commands.add_parser("trace", help="run a script and record what its threads did")
     command.add_argument("-o", "--out", type=Path, default="run.json", help="default: run.json")
     command.add_argument("--max-events", type=int, default=1_000_000, help="default: 1000000")
+    command.add_argument(
+        "--keep", choices=["first", "last"], default="first", help="which events, if there are more"
+    )
+    command.add_argument("-m", dest="is_module", action="store_true", help="the script is a module")
     command.add_argument("script", nargs=argparse.PARSER, help="the script and its arguments")
 
     command = commands.add_parser("report", help="explain a recorded trace")
@@ -64,34 +67,17 @@ def _report(path: Path, page: Path | None) -> None:
         trace.save_html(page)
 
 
-def _start_trace(script: Path, out: Path, max_events: int) -> None:
-    script.open("rb").close()
-    if out.exists() and out.samefile(script):
-        raise ValueError(f"{script} is both the script and the output")
-    trace = tbb.trace(out, max_events=max_events).__enter__()
-
-    def finish() -> None:
-        trace.__exit__()
-
-    # Last of all, so that the script's threads and executors have finished.
-    process.before_exit.insert(0, finish)
-
-
 def main() -> None:
     options = _parser().parse_args()
     if options.command == "info":
         print(tbb.diagnostics(), end="\n\n")
         _print_topology()
     elif options.command == "demo":
-        signal.signal(
-            signal.SIGTERM, signal.default_int_handler
-        )  # so that no partial file arena_spans
+        signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that no partial file stays
         _or_one_line(lambda: demo.main(options.file, options.out))
     elif options.command == "report":
         _or_one_line(lambda: _report(options.trace, options.html))
     else:
-        script = options.script[0]
-        _or_one_line(lambda: _start_trace(Path(script), options.out, options.max_events))
-        sys.argv = options.script
-        sys.path[0] = os.path.dirname(os.path.realpath(script))
-        runpy.run_path(script, run_name="__main__")
+        program = tracing.TracedProgram(options.script, options.is_module)
+        _or_one_line(lambda: program.start(options.out, options.max_events, options.keep))
+        program.run()

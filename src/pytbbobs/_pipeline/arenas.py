@@ -21,6 +21,24 @@ class Copy(NamedTuple):
     concurrency: int
 
 
+class _Place(NamedTuple):
+    """Where some of the threads of a stage with `setup` are to be."""
+
+    where: Constraints | ArenaState
+    slots: int
+    is_fixed: bool
+
+
+def _divided(threads: int, places: Sequence[_Place]) -> list[int]:
+    """In proportion to their slots. Each thread opens a resource, so the total must be exact."""
+    counts = [0] * len(places)
+    for _ in range(threads):
+        have_room = [i for i, p in enumerate(places) if not p.is_fixed or counts[i] < p.slots]
+        if have_room:
+            counts[min(have_room, key=lambda i: counts[i] / places[i].slots)] += 1
+    return counts
+
+
 class RunArenas:
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -84,7 +102,14 @@ class RunArenas:
         name = stage.name or "pipeline"
         limit = concurrency if stage.concurrency or stage.in_order else None
         if stage.setup:
-            found = [self._for_setup(*each, limit, name) for each in self._places_of(stage)]
+            places = self._places_of(stage)
+            threads = _divided(limit, places) if limit else [place.slots for place in places]
+            found = [
+                (self._for_setup(place.where, count, name), count)
+                for place, count in zip(places, threads, strict=True)
+                if count
+            ]
+            limit = None
         elif stage.arenas:
             found = [self._of_stage(where, limit, name) for where in stage.arenas]
         else:
@@ -99,21 +124,24 @@ class RunArenas:
             return activate(where), where.max_concurrency()
         return self._dedicated(where, limit, name), private.slots_of(where)
 
-    def _places_of(self, stage: Stage) -> list[tuple[Constraints | ArenaState, int]]:
-        return [
+    def _places_of(self, stage: Stage) -> list[_Place]:
+        asked = stage.arenas or self._plan.arenas or [None]
+        found: Sequence[tuple[Constraints | ArenaState, int]] = [
             (activate(where) if isinstance(where, TaskArena) else where, private.slots_of(where))
             for where in stage.arenas
         ] or [*self._listed]
+        return [
+            _Place(*each, private.has_fixed_slots(where))
+            for each, where in zip(found, asked, strict=True)
+        ]
 
-    def _for_setup(
-        self, place: Constraints | ArenaState, default: int, limit: int | None, name: str
-    ) -> tuple[ArenaState, int]:
+    def _for_setup(self, place: Constraints | ArenaState, threads: int, name: str) -> ArenaState:
         if isinstance(place, Constraints):
             constraints, replaced = dataclasses.replace(place, max_concurrency=automatic), None
         else:
             constraints, replaced = Constraints(cpus=place.cpus.in_use()), place
-        self.with_setup.append(self._dedicated(constraints, limit or default, name, 0, replaced))
-        return self.with_setup[-1], default
+        self.with_setup.append(self._dedicated(constraints, threads, name, 0, replaced))
+        return self.with_setup[-1]
 
     def for_reading(self, stage: Stage, copies: Sequence[Copy]) -> ArenaState | None:
         """Where the rest of a flat_map's iterables are read."""

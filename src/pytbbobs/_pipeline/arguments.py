@@ -1,7 +1,8 @@
 """Checks every argument of a pipeline and its stages, and refuses what cannot work together."""
 
+import functools
 import inspect
-from collections.abc import AsyncIterable
+from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from concurrent.futures import Executor
 from typing import Any, Literal
 
@@ -14,7 +15,15 @@ from pytbbobs._tasks.native import Native
 from pytbbobs.flow._body_nodes import check_iterable
 
 
-def check_source(source: object) -> None:
+def check_sources(sources: Sequence[object]) -> None:
+    iterators = [id(each) for each in sources if isinstance(each, Iterator | AsyncIterator)]
+    if len(set(iterators)) < len(iterators):
+        raise ValueError("merge got the same iterator twice, and two threads cannot both read it")
+    for source in sources:
+        _check_source(source)
+
+
+def _check_source(source: object) -> None:
     if not isinstance(source, AsyncIterable):
         check_iterable("source", source)
     if inspect.isgenerator(source) and inspect.getgeneratorstate(source) == inspect.GEN_CLOSED:
@@ -58,6 +67,7 @@ def check_stage(stage: Stage, plan: Plan) -> None:
     if not stage.regroups:
         _check_options(stage)
         _check_combination(stage, method)
+        _check_signature(stage)
         _check_concurrency(stage, plan)
 
 
@@ -85,8 +95,10 @@ def _check_options(stage: Stage) -> None:
     for name in ("on_error", "setup"):
         if getattr(stage, name) is not None:
             checks.function(name, getattr(stage, name))
+            setattr(stage, name, functools.partial(getattr(stage, name)))  # it may be falsy
     if stage.executor is not None and not isinstance(stage.executor, Executor):
         hint = ": pass client.get_executor()" if hasattr(stage.executor, "get_executor") else ""
+        hint = ": pass an instance" if isinstance(stage.executor, type) else hint
         raise TypeError(
             f"executor must be a concurrent.futures.Executor, not {stage.executor!r}{hint}"
         )
@@ -118,6 +130,16 @@ def _check_combination(stage: Stage, method: str) -> None:
             raise ValueError(f"stage {stage.name or name_of(stage.function, method)!r}: {reason}")
 
 
+def _check_signature(stage: Stage) -> None:
+    if stage.setup and inspect.isfunction(stage.function):
+        code = stage.function.__code__
+        if code.co_argcount < 2 and not code.co_flags & inspect.CO_VARARGS:
+            raise TypeError(
+                f"with setup=, {stage.function.__name__!r} is called with the resource and then "
+                "the item, so it needs two arguments"
+            )
+
+
 def _check_concurrency(stage: Stage, plan: Plan) -> None:
     if stage.concurrency is None:
         return
@@ -130,5 +152,5 @@ def _check_concurrency(stage: Stage, plan: Plan) -> None:
     stage.concurrency = checks.within(
         "concurrency", stage.concurrency, 1, most, ", or None for the arena's"
     )
-    if not stage.hands_over and not stage.setup:
+    if not stage.hands_over:
         warn_if_too_few_slots("concurrency", stage.concurrency, *arenas)

@@ -10,6 +10,7 @@ from pytbbobs._pipeline import apply_stage, batch_stage, call_stage
 from pytbbobs._pipeline.arenas import RunArenas
 from pytbbobs._pipeline.async_stage import AsyncStage
 from pytbbobs._pipeline.executor_stage import ExecutorStage
+from pytbbobs._pipeline.explanation import Explanation
 from pytbbobs._pipeline.merge import Merge, MergeReader
 from pytbbobs._pipeline.plan import Merged, Plan
 from pytbbobs._pipeline.reader import Reader
@@ -46,6 +47,9 @@ class Assembly:
         self.readers: list[Reader] = []  # those that have been started
         self._heads: list[Stage] = []  # of each segment but the first
         self.segments = self._build()
+        bound = sum(window.most for window in plan.windows(self.arenas.default_concurrency))
+        self.explanation = Explanation(self.segments, self.async_stages, bound, not plan.sources)
+        self.graph._pytbbobs.pipeline = self.explanation
 
     def _build(self) -> list[Segment]:
         plan, default = self._plan, self.arenas.default_concurrency
@@ -89,7 +93,7 @@ class Assembly:
             hand_over = self.executor_stages[-1].hand_over
         elif stage.is_async:
             assert self.loop
-            awaited = AsyncStage(stage, node, concurrency, self.loop, segment.wake_successor)
+            awaited = AsyncStage(stage, node, concurrency, self.loop, segment)
             self.async_stages.append(awaited)
             hand_over = awaited.hand_over
         else:
@@ -98,7 +102,7 @@ class Assembly:
         return lambda graph, settings: graph.add_call(settings, hand_over, _core.Style.asynchronous)
 
     def start(self, consumers_loop: "Loop | None") -> None:
-        plan = self._plan
+        plan, self.explanation.is_open = self._plan, True
         # A source that can be read in both ways is read as its consumer reads.
         as_async = [
             isinstance(source, AsyncIterable)
@@ -126,7 +130,9 @@ class Assembly:
     def _start_own_thread(self, stage: Stage, before: Segment, segment: Segment) -> None:
         upstream = apply_stage.Upstream(self.core, before.output)
         self.upstreams.append(upstream)
-        function = stage.function or functools.partial(batch_stage.timed_batches, stage)
+        function = stage.function
+        if stage.kind == "batch":
+            function = functools.partial(batch_stage.timed_batches, stage, segment.input)
         items = apply_stage.applied(function, upstream, segment.input)
         name = f"pipeline {segment.head.state.label}"
         self._start_reader(
@@ -136,7 +142,7 @@ class Assembly:
     def _start_source(self, source: Any, is_async: bool) -> None:
         first = self.segments[0]
         if self.loop and is_async:
-            first.input.start(self.loop.read(source, NOT_READY, first.wake))
+            first.input.start(self.loop.read(source, NOT_READY, first.wake, first.input))
         elif type(source) in (list, tuple, range):
             starter(first.input, source)()
         else:
@@ -154,6 +160,7 @@ class Assembly:
 
     def discard(self) -> None:
         """Lets go of the items that an unfinished run left, and of the user's functions."""
+        self.explanation.is_open = False
         for segment in self.segments:
             segment.discard()
         for stage in self.async_stages:

@@ -2,9 +2,11 @@
 
 import collections
 from collections.abc import AsyncIterable, Callable, Iterator
+from types import FrameType
 from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
+from pytbbobs._pipeline.segment import Segment
 from pytbbobs._pipeline.stage import NO_CALL, NOT_READY, Stage
 from pytbbobs._pipeline.stage_node import StageNode
 
@@ -19,13 +21,15 @@ class AsyncStage:
         node: StageNode,
         concurrency: int,
         loop: "EventLoop",
-        wake_reader: Callable[[], None],
+        segment: Segment,
     ) -> None:
-        self._node, self._loop, self._wake_reader = node, loop, wake_reader
+        self._node, self._loop, self._segment = node, loop, segment
         self._function: Any = _with_steps(stage) if stage.after_call else stage.function
         self._variables = stage.variables
         self._apply = {"filter": self._filter, "flat_map": self._expand}.get(stage.kind)
         self._waiting: collections.deque[tuple[object, int]] = collections.deque()
+        node.state.waiting = self._waiting
+        self._calls: dict[int, Any] = {}  # the awaitable of each that has started
         self._loop_was_told = self._starting = False
         self._free = concurrency  # changed only on the loop
 
@@ -57,23 +61,36 @@ class AsyncStage:
             self._starting = False
 
     async def _run(self, item: object, position: int) -> None:
-        kept = True
+        core, kept = self._node.state.cores[0], True
+        _core.begin_call(core, position)
         try:
+            self._calls[position] = (self._apply or self._function)(item)
+            result = await self._calls[position]
             if self._apply:
-                result, kept = await self._apply(item)
-            else:
-                result = await self._function(item)
+                result, kept = result
         except BaseException as exception:
-            if not self._loop.closed:
+            if self._loop.closed:
+                _core.end_call(core, position)
+            else:
                 self._loop.explain(exception)
                 self._node.complete_with_failure(item, position, exception)
             del item  # a failure's traceback keeps this frame
             return
         finally:
+            self._calls.pop(position, None)
             self._free += 1
             if self._waiting:
                 self._start_waiting()
-        _core.complete(self._node.state.cores[0], position, result, kept, False)
+        _core.complete(core, position, result, kept, False, len(self._waiting))
+
+    def awaiting_frames(self) -> Iterator[tuple[str, list[FrameType]]]:
+        """Those of each call, outermost first."""
+        for awaited in self._calls.copy().values():
+            frames = []
+            while frame := getattr(awaited, "cr_frame", None):
+                frames.append(frame)
+                awaited = awaited.cr_await
+            yield self._node.state.label, frames
 
     async def _filter(self, item: object) -> tuple[object, bool]:
         return item, bool(await self._function(item))
@@ -90,9 +107,9 @@ class AsyncStage:
 
         def wake() -> None:
             arrived.release()
-            self._wake_reader()
+            self._segment.successor.wake()
 
-        items = self._loop.read(source, NOT_READY, wake)
+        items = self._loop.read(source, NOT_READY, wake, self._segment.successor.input)
         next(items)
         await arrived.acquire()
         return items

@@ -5,12 +5,22 @@ import collections
 import contextvars
 import threading
 from _queue import SimpleQueue  # gevent patches the one in `queue`
-from collections.abc import AsyncIterable, Callable, Coroutine, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Iterator, Sequence
 from typing import Any
 
+from pytbbobs import _core
 from pytbbobs._arenas.arena_cpus import ArenaCpus, keeping_to
 from pytbbobs._runtime.failures import add_note
 from pytbbobs._runtime.loops import AsyncioLoop, Loop
+
+
+async def timed_next(iterator: AsyncIterator[Any], node: _core.Node) -> Any:
+    """The wait counts as the node's time."""
+    _core.begin_call(node, id(iterator))
+    try:
+        return await anext(iterator)
+    finally:
+        _core.end_call(node, id(iterator))
 
 
 class EventLoop:
@@ -73,7 +83,11 @@ class EventLoop:
             self.loop.call(self._stop.set if self.thread else self.loop.cancel_tasks)
 
     def read(
-        self, source: AsyncIterable[Any], not_ready: object, wake: Callable[[], None]
+        self,
+        source: AsyncIterable[Any],
+        not_ready: object,
+        wake: Callable[[], None],
+        node: _core.Node,
     ) -> Iterator[Any]:
         """Yields the source's items, and `not_ready` while the next is on its way.
 
@@ -88,7 +102,7 @@ class EventLoop:
                 iterator = aiter(source)
                 while True:
                     await requests.acquire()
-                    replies.append((await anext(iterator), None))
+                    replies.append((await timed_next(iterator, node), None))
                     wake()
             except BaseException as exception:
                 self.explain(exception)

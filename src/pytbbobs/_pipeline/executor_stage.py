@@ -2,12 +2,12 @@
 
 import concurrent.futures
 import functools
-from concurrent.futures import Executor, Future
+from concurrent.futures import BrokenExecutor, Executor, Future
 from typing import Any
 
 from pytbbobs import _core
 from pytbbobs._pipeline.stage import NO_CALL, Stage
-from pytbbobs._pipeline.stage_node import StageNode
+from pytbbobs._pipeline.stage_node import StageBroken, StageNode
 
 
 class ExecutorStage:
@@ -21,9 +21,15 @@ class ExecutorStage:
             return
         argument = stage.before_call(item) if stage.before_call else item
         if argument is NO_CALL:
-            return _core.complete(self._node.state.cores[0], position, None, False, False)
-        future = self._executor.submit(stage.function, argument)
+            return _core.complete(self._node.state.cores[0], position, None, False, False, 0)
+        try:
+            future = self._executor.submit(stage.function, argument)
+        except RuntimeError as exception:
+            if type(exception) is RuntimeError or isinstance(exception, BrokenExecutor):
+                raise StageBroken(exception, "executor") from None  # or it has been shut down
+            raise
         self._out.add(future)
+        _core.begin_call(self._node.state.cores[0], position)
         future.add_done_callback(functools.partial(self._on_done, [item], position))
 
     def _on_done(self, held: list[object], position: int, future: Future[Any]) -> None:
@@ -31,6 +37,8 @@ class ExecutorStage:
         item = held.pop()
         if (stage := self._stage) and not self._node.state.graph.core.cancelled():
             stage.variables.copy().run(self._send_on, stage, item, position, future)
+        else:
+            _core.end_call(self._node.state.cores[0], position)
         self._out.discard(future)
 
     def _send_on(self, stage: Stage, item: object, position: int, future: Future[Any]) -> None:
@@ -46,7 +54,7 @@ class ExecutorStage:
             self._node.complete_with_failure(item, position, exception)
             del item, future, stage  # a failure's traceback keeps this frame
         else:
-            _core.complete(self._node.state.cores[0], position, result, kept, False)
+            _core.complete(self._node.state.cores[0], position, result, kept, False, 0)
 
     def discard(self) -> None:
         self._stage = None

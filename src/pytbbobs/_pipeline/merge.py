@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
 from pytbbobs._arenas.arena_cpus import ArenaCpus
-from pytbbobs._pipeline.intake import Intake, Waiter
+from pytbbobs._pipeline.intake import Intake
 from pytbbobs._pipeline.reader import Reader
 from pytbbobs._pipeline.segment import Segment
 from pytbbobs._pipeline.stage import END
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 class Merge:
     def __init__(self, graph: _core.Graph, segment: Segment, sources: int) -> None:
         self.graph, self.segment = graph, segment
-        self.intake = Intake(graph, segment.input)
+        self.intake = Intake(segment.input)
         self._lock = threading.Lock()  # guards the next
         self._open = sources
         if not sources:
@@ -29,17 +29,24 @@ class Merge:
         """The first failure ends them all."""
         with self._lock:
             was_open = self._open
-            self._open = left = was_open - 1 if exception is None else 0
+            self._open = was_open - 1 if exception is None else 0
         if was_open > 0 and exception is not None:
             self.segment.input.count_failure()
             self.segment.fail_source(exception)
-        elif left == 0:
+        elif was_open == 1:
             self.segment.input.stop()
 
     async def read_async(self, source: AsyncIterable[Any], loop: "EventLoop") -> None:
+        from pytbbobs._pipeline.event_loop import timed_next
+
         iterator, intake = None, self.intake
         try:
-            async for item in (iterator := aiter(source)):
+            iterator = aiter(source)
+            while True:
+                try:
+                    item = await timed_next(iterator, self.segment.input)
+                except StopAsyncIteration:
+                    break
                 if not (intake.try_put(item) or await intake.put_async(item, None, loop.loop)):
                     return
                 del item
@@ -63,14 +70,13 @@ class MergeReader(Reader):
         cpus: Sequence[ArenaCpus],
     ) -> None:
         super().__init__(merge.graph, merge.segment, source, variables, cpus)
-        self._merge, self._reading = merge, False
-        self._waiter: Waiter | None = None
+        self._merge, self._reading, self._has_waited = merge, False, False
 
     def _read_while_there_is_room(self, iterator: Iterator[Any]) -> bool:
-        accepted = self._waiter.accepted if self._waiter else True
-        intake = self._merge.intake
+        accepted = self._segment.input.withdraw(self._resume) if self._has_waited else True
         while accepted and not self._merge.graph.cancelled():
             self._reading = True
+            _core.begin_call(self._segment.input, id(self))
             try:
                 item = next(iterator, END)
             except BaseException as exception:
@@ -78,12 +84,12 @@ class MergeReader(Reader):
                 return True
             finally:
                 self._reading = False
+                _core.end_call(self._segment.input, id(self))
             if item is END:
                 self._merge.end_source(None)
                 return True
-            if (accepted := intake.try_put(item)) is None:
-                self._waiter = Waiter(item, self._resume)
-                intake.add(self._waiter)
+            if (accepted := self._segment.input.try_put(item, self._resume)) is None:
+                self._has_waited = True
                 return False
             del item
         return True

@@ -1,5 +1,6 @@
 """The Pipeline class: adding stages, and the ways of reading the results."""
 
+import functools
 from collections.abc import (
     AsyncIterable,
     AsyncIterator,
@@ -10,7 +11,7 @@ from collections.abc import (
     Sequence,
 )
 from concurrent.futures import Executor
-from typing import Any, Generic, Literal, Self, TypeVar, cast, overload
+from typing import TYPE_CHECKING, Any, Generic, Literal, Self, TypeVar, cast, overload
 
 from pytbbobs._arenas.arena import TaskArena
 from pytbbobs._arenas.constraints import Constraints
@@ -30,6 +31,14 @@ from pytbbobs.flow._stats import Stats
 T = TypeVar("T", covariant=True)
 U = TypeVar("U")
 Arenas = TaskArena | Constraints | Sequence[TaskArena | Constraints] | None
+
+
+class _ClassOrInstanceMethod(classmethod):  # type: ignore[type-arg]
+    """Called on an instance, it gets that as its first argument. A classmethod would drop it."""
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        method = super().__get__(instance, owner)
+        return method if instance is None else functools.partial(method, instance)
 
 
 @public
@@ -81,9 +90,8 @@ class Pipeline(HasState, Generic[T]):
         *,
         progress: bool = False,
     ) -> None:
-        for each in source.sources if isinstance(source, Merged) else [source]:
-            if each is not NO_SOURCE:
-                arguments.check_source(each)
+        if source is not NO_SOURCE:
+            arguments.check_sources(source.sources if isinstance(source, Merged) else [source])
         arenas, bound = arguments.checked_arenas(arena), arguments.checked_bound(max_in_flight)
         plan = Plan(source, arenas, current_explicit_arena(), bool(ordered), bound)
         # A subclass that changes its results has to be read as any other iterable is.
@@ -94,9 +102,13 @@ class Pipeline(HasState, Generic[T]):
     def merge(cls, *sources: Iterable[U] | AsyncIterable[U], **options: Any) -> "Pipeline[U]":
         """A pipeline of all the sources' items, as they come. Each source keeps its own order.
 
-        A blocked source holds up no other. `options` are those of `Pipeline`.
+        A blocked source holds up no other. `options` are those of `Pipeline`. Called on a
+        pipeline, as `first.merge(second)`, it takes that pipeline as the first source.
         """
         return cast("Pipeline[U]", cls(cast(Any, Merged(sources)), **options))
+
+    if not TYPE_CHECKING:
+        merge = _ClassOrInstanceMethod(merge.__func__)
 
     @overload
     def map(
@@ -373,9 +385,11 @@ class Pipeline(HasState, Generic[T]):
         run.raise_closing_failure()
 
     def __enter__(self) -> Self:
+        self._pytbbobs.enter_block()
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:
+        self._pytbbobs.is_in_block = False
         run = self._pytbbobs.stop(exception)
         run.wait(timeouts_after(exception))
         if exception is None:

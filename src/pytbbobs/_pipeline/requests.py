@@ -8,6 +8,7 @@ from concurrent.futures import Future, InvalidStateError
 from types import CoroutineType
 from typing import Any
 
+from pytbbobs._pipeline import batch_stage
 from pytbbobs._pipeline.plan import Plan
 from pytbbobs._pipeline.stage import NO_CALL, OnError, Stage, name_of
 from pytbbobs._pipeline.stage_node import raisable
@@ -29,6 +30,11 @@ class Requests:
     def __init__(self) -> None:
         self.unanswered: set[Request] = set()
         self._lock = threading.RLock()  # lets only one thread start a request
+        self._this_thread = threading.local()
+
+    def is_calling_back(self) -> bool:
+        """A failure's callbacks may run on an executor's thread, which the stage needs."""
+        return bool(getattr(self._this_thread, "is_failing", False))
 
     def start(self, request: Request) -> bool:
         if request.started is None:
@@ -62,11 +68,15 @@ class Requests:
     def _serving(self, stage: Stage) -> Stage:
         """A map becomes a filter, which changes its request and drops one that was cancelled."""
         on_error = functools.partial(self._on_error, stage.on_error)
+        stage = dataclasses.replace(
+            stage,
+            name=stage.name or name_of(stage.function, "map"),
+            function=_failing_if_cancelled(stage.function) if stage.is_async else stage.function,
+        )
         if not stage.maps_batches:
             return dataclasses.replace(
                 stage,
                 kind="filter",
-                name=stage.name or name_of(stage.function, "map"),
                 on_error=on_error,
                 before_call=self._value_of,
                 after_call=_set_value,
@@ -80,6 +90,7 @@ class Requests:
         return request.value if request.started or self.start(request) else NO_CALL
 
     def _values_of(self, batch: list[Request]) -> object:
+        batch_stage.close(batch)
         batch[:] = filter(self.start, batch)
         return [request.value for request in batch] or NO_CALL
 
@@ -102,7 +113,26 @@ class Requests:
                 object.__setattr__(second, "__context__", exception)  # it may be frozen
             exception = raisable(second)
         failure.node._pytbbobs.add_note(exception, "stage")
-        self.fail(request, exception)
+        self._this_thread.is_failing = True
+        try:
+            self.fail(request, exception)
+        finally:
+            self._this_thread.is_failing = False
+
+
+def _failing_if_cancelled(function: Any) -> Any:
+    """Awaiting something that was cancelled is that request's failure, not the service's end."""
+    import asyncio
+
+    async def call(argument: object) -> object:
+        try:
+            return await function(argument)
+        except asyncio.CancelledError as cancelled:
+            if (task := asyncio.current_task()) and task.cancelling():
+                raise
+            raise RuntimeError("something that the stage awaited was cancelled") from cancelled
+
+    return call
 
 
 def _set_value(request: Request, result: object) -> bool:

@@ -46,7 +46,7 @@ class Run:
     """Nothing in the graph refers to this, so a finished run goes with its last reference."""
 
     _started = closed = _finished = False
-    graph_was_shown = False
+    graph_was_shown = is_in_block = was_left = False
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -101,6 +101,8 @@ class Run:
             self._finish_or_raise()
         except GeneratorExit:
             timeouts = AFTER_BREAK
+            # Only the end of the block can tell a setup's resources whether the loop's body raised.
+            self.was_left = self.is_in_block and bool(self._parts.arenas.with_setup)
             raise
         except BaseException as exception:
             timeouts = self._timeouts_after_failure(exception)
@@ -108,12 +110,21 @@ class Run:
             raise
         finally:
             try:
-                self.close()
-                self.wait(timeouts)
+                if self.was_left:
+                    self.graph.cancel()
+                else:
+                    self.close()
+                    self.wait(timeouts)
                 if self._finished:
                     self.raise_closing_failure()
             finally:
                 del self  # a traceback keeps this frame
+
+    def is_own_thread(self) -> bool:
+        """Whether the run could need this thread in order to go on."""
+        loop = self._parts.loop
+        on_loop = loop is not None and loop.thread is threading.current_thread()
+        return on_loop or self._graph.core.is_running_here()
 
     def _timeouts_after_failure(self, exception: BaseException) -> Timeouts:
         if not isinstance(exception, Exception):
@@ -205,7 +216,7 @@ class Run:
             self._stopped.set()
 
     def wait(self, timeouts: Timeouts) -> None:
-        if _core.stopped() or self._graph.core.is_running_here():
+        if _core.stopped() or self.is_own_thread():
             return
         parts, (for_stages, for_source) = self._parts, timeouts
         if self._stopped.wait(for_stages):

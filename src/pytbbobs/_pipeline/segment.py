@@ -15,6 +15,12 @@ from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._node import SOURCE_PRIORITY, InputPort, OutputPort, make_edge, set_ports
 
 
+def _role_of(stage: Stage) -> str:
+    if stage.in_order:
+        return "in order"
+    return "async" if stage.is_async else "executor" if stage.hands_over else "stage"
+
+
 class Segment:
     def __init__(
         self,
@@ -35,6 +41,7 @@ class Segment:
         self.head = head = StageNode(graph, name, stage, self._stop_input)
         self._nodes: list[StageNode] = [head]
         head.state.concurrency = 1
+        head.state.role = {"flat_map": "reading"}.get(stage.kind, stage.kind) if stage else "source"
         # A later input ranks with the later stages, so that items leave before more come in.
         priority = len(self._graph.nodes) if stage else SOURCE_PRIORITY
         settings = head.state.settings(1, priority, arena=arena, variables=variables)
@@ -63,6 +70,7 @@ class Segment:
     def new_node(self, stage: Stage, concurrency: int) -> StageNode:
         node = StageNode(self._public, stage.name, stage, self._stop_input)
         node.state.concurrency, node.state.detail = concurrency, describe_concurrency(concurrency)
+        node.state.role = _role_of(stage)
         return node
 
     def add(
@@ -86,16 +94,18 @@ class Segment:
         ]
         state.copies = len(cores)
         entrances, exits = [core.input(0) for core in cores], [core.output(0) for core in cores]
-        stays = len(cores) > 1 and len(self._ends) > 1 and arena_list == self._arena_list
+        stays = len(cores) == len(self._ends) > 1 and arena_list == self._arena_list
         anywhere = entrances[0]
         if len(cores) > 1 and not stays:
             distributor = state.build(_core.add_distributor, self._graph.core)
-            for copy, entrance in zip(copies, entrances, strict=True):
-                outlet = distributor.add_outlet(settings(copy, 1, priority - 1))
-                self._graph.core.connect(outlet.output(0), entrance)
+            for copy, core in zip(copies, cores, strict=True):
+                distributor.add_outlet(settings(copy, 1, priority - 1), core)
             anywhere = distributor.input(0)
         entrances.append(anywhere)
-        if stage.in_order or stage.executor or sum(c.concurrency for c in copies) > concurrency:
+        could_exceed = (
+            stage.executor is not None or sum(c.concurrency for c in copies) > concurrency
+        )
+        if stage.in_order or could_exceed:
             entrances, exits = self._put_gate_around(node, cores, entrances, stage.in_order)
         else:
             self._bypassing += cores
@@ -119,6 +129,7 @@ class Segment:
         for index, core in enumerate(cores, count):
             graph.connect(core.output(0), gate.input(index))
             _core.set_bypass(core, gate.input(index))
+            _core.set_backlog(core, gate)
         if in_order:
             self._send_failures_to(gate.input(count - 1))
         self._bypassing.append(gate)
@@ -138,10 +149,11 @@ class Segment:
     def finish(self, successor: "Segment | None") -> None:
         """Connects the last stage to the output, which the next segment or the consumer reads."""
         if successor:
-            self._successor = successor
+            self.successor = successor
             reader = successor.head.public
         else:
             reader = new_node(self._public, "results", None)
+            reader._pytbbobs.role = "consumer"
         reader._pytbbobs.cores.append(self.output)
         entrance = self.output.input(0)
         self._connect(InputPort(reader, entrance), [entrance] * len(self._ends))
@@ -160,9 +172,6 @@ class Segment:
     def wake(self) -> None:
         """Unlike the input's own bound method, this keeps the graph alive."""
         self.input.wake()
-
-    def wake_successor(self) -> None:
-        self._successor.wake()
 
     def _stop_input(self) -> None:
         self.input.stop()

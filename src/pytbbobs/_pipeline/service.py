@@ -1,5 +1,6 @@
 """A pipeline that takes requests, and answers each through a future."""
 
+import functools
 import weakref
 from concurrent.futures import Future
 from typing import Any, Generic, Self, TypeVar
@@ -26,7 +27,7 @@ class _ServiceState:
         self.requests = Requests()
         self.run = Run(self.requests.plan_for(plan))
         self.graph = self.run.graph._pytbbobs.core
-        self.intake = Intake(self.graph, self.run.segments[0].input)
+        self.intake = Intake(self.run.segments[0].input)
         self._failure: BaseException | None = None
         self._ended = _core.Latch()
         self._on_output = self._look_for_end
@@ -51,9 +52,16 @@ class _ServiceState:
                 raise
             self._failure = exception
         else:
-            if (cause := self.run.finish()) is not None:
+            # Another thread may have taken the failure from the output a moment ago.
+            if (cause := self.run.finish()) is not None or (cause := self._cause()) is not None:
                 self._failure = cause
         self.abort(self._failure)
+
+    def _cause(self) -> BaseException | None:
+        return self.run.graph._pytbbobs.failures.first()
+
+    def is_own_thread(self) -> bool:
+        return self.run.is_own_thread() or self.requests.is_calling_back()
 
     def abort(self, cause: BaseException | None) -> None:
         """Answers every request now. Safe to repeat."""
@@ -74,12 +82,12 @@ class _ServiceState:
             return
         try:
             self.stop_accepting()
-            if signals.is_urgent(cause):
+            if signals.is_urgent(cause) and not isinstance(cause, SystemExit):
                 self.abort(cause)
                 return self.run.wait(AFTER_FAILURE)
             if cause is not None and not isinstance(cause, Exception):
                 self.requests.cancel_unstarted()
-            if self.graph.is_running_here():
+            if self.is_own_thread():
                 return
             self._look_for_end()  # an interrupt may have cut the output's own call short
             self._ended.wait(None)
@@ -99,8 +107,10 @@ class _ServiceState:
     def refusal(self, accepted: bool | None, timeout: float | None) -> Exception:
         if accepted is None:
             return TimeoutError(f"the service had no room for a request within {timeout} seconds")
-        refusal = RuntimeError("the service has been closed, and takes no more requests")
-        refusal.__cause__ = self._failure or self.run.graph._pytbbobs.failures.first()
+        cause = self._cause() if self._failure is None else self._failure
+        reason = "has been closed" if cause is None else f"has failed with {cause!r}"
+        refusal = RuntimeError(f"the service {reason}, and takes no more requests")
+        refusal.__cause__ = cause
         return refusal
 
     def withdraw(self, request: Request) -> None:
@@ -134,7 +144,7 @@ class Service(HasState, Generic[T]):
         item = state.new_request(request)
         try:
             if (accepted := state.intake.try_put(item)) is None:
-                if timeout is None and state.graph.is_running_here():
+                if timeout is None and state.is_own_thread():
                     raise RuntimeError(
                         "the service is full, and one of its own stages or callbacks cannot wait "
                         "for room: submit from another thread, or raise max_in_flight"
@@ -213,7 +223,7 @@ def serve(plan: Plan) -> tuple[Run, Service[Any]]:
 def _close_all() -> None:
     try:
         for state in _open.copy():
-            state.close(None)
+            process.report_failure_of(functools.partial(state.close, None))
     finally:
         for state in _open.copy():
             state.abort(None)

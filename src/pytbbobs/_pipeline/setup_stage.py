@@ -3,12 +3,13 @@
 import contextlib
 import contextvars
 import functools
+import inspect
 import threading
 import time
 from typing import Any, cast
 
 from pytbbobs._pipeline.stage import Stage
-from pytbbobs._pipeline.stage_node import SetupFailed, StageNode
+from pytbbobs._pipeline.stage_node import StageBroken, StageNode
 from pytbbobs._runtime import process
 from pytbbobs._runtime.failures import Failures, add_note
 from pytbbobs._runtime.threads import ArenaThread
@@ -51,11 +52,17 @@ class SetupStage:
                 return
             except Exception as exception:
                 made["failure"] = exception
-        raise SetupFailed(made["failure"])
+        raise StageBroken(made["failure"], "setup")
 
     def _enter(self, stack: contextlib.ExitStack) -> object:
         assert self._stage.setup
         resource = self._stage.setup()
+        is_async = isinstance(resource, contextlib.AbstractAsyncContextManager)
+        if inspect.isgenerator(resource) or (is_async and not hasattr(resource, "__enter__")):
+            raise TypeError(
+                f"setup returned {resource!r}, which nothing would run: return the resource, or a "
+                "plain context manager such as contextlib.contextmanager makes"
+            )
         if callable(close := getattr(resource, "close", None)):
             stack.callback(close)
         if isinstance(resource, contextlib.AbstractContextManager):

@@ -11,8 +11,8 @@ from pytbbobs.flow._graph import Graph
 from pytbbobs.flow._node import Node, init_node
 
 
-class SetupFailed(Exception):
-    """Carries the exception of a stage's `setup` past its `on_error`."""
+class StageBroken(Exception):
+    """Carries an exception that is no one item's past `on_error`, with the part that raised it."""
 
 
 def new_node(graph: Graph, kind: str, name: str | None, body: object = None) -> Node[Any, Any]:
@@ -48,9 +48,9 @@ class StageNode:
     def fail(self, message: Any, exception: BaseException) -> BaseException | None:
         """Returns the exception that ends the pipeline, or None if on_error has dealt with it."""
         on_error = self._on_error
-        if type(exception) is SetupFailed:
-            exception = exception.args[0]
-            self.state.add_note(exception, "setup of stage")
+        if type(exception) is StageBroken:
+            exception, part = exception.args
+            self.state.add_note(exception, f"{part} of stage")
         elif on_error is not None and is_ordinary(exception):
             try:
                 for item in message if self._takes_batches else (message,):
@@ -76,4 +76,5 @@ class StageNode:
         core = self.state.cores[0]
         core.count_failure()
         passed_on = self.fail(item, exception)
-        _core.complete(core, position, passed_on, passed_on is not None, passed_on is not None)
+        failed = passed_on is not None
+        _core.complete(core, position, passed_on, failed, failed, len(self.state.waiting))

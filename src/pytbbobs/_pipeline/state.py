@@ -7,7 +7,7 @@ from typing import TypeVar
 
 from pytbbobs._pipeline import arguments, batch_stage
 from pytbbobs._pipeline.plan import NO_SOURCE, Plan
-from pytbbobs._pipeline.run import Run
+from pytbbobs._pipeline.run import AFTER_BREAK, Run
 from pytbbobs._pipeline.stage import Stage
 from pytbbobs._runtime import green_threads
 from pytbbobs._runtime.progress import Progress
@@ -22,7 +22,12 @@ class PipelineState:
         self._lock = threading.RLock()  # guards the rest
         self._run: Run | None = None
         self._results: weakref.ref[object] | None = None  # of the run, once it has been claimed
-        self._closed_unused = False
+        self._closed_unused = self.is_in_block = False
+
+    def enter_block(self) -> None:
+        self.is_in_block = True
+        if self._run:
+            self._run.is_in_block = True
 
     def add(self, stage: Stage) -> None:
         if self._results or self._closed_unused:
@@ -45,16 +50,17 @@ class PipelineState:
             return self._run
 
     def claim(self, read: Callable[[Run], Results]) -> Results:
-        if self.plan.source is NO_SOURCE:
-            raise TypeError("this pipeline has no source: give it one, or call serve()")
         green_threads.refuse()
         with self._lock:
             plan, members = self._fused()
+            if plan.source is NO_SOURCE:
+                raise TypeError("this pipeline has no source: give it one, or call serve()")
             for member in members:
                 member._end_last_run()
             run = self._run
             if not run or self._results or len(run.plan.stages) != len(plan.stages):
                 run = Run(plan)
+            run.is_in_block = self.is_in_block
             results = read(run)
             for member in members:
                 member.set_run(run, results)
@@ -70,12 +76,14 @@ class PipelineState:
                 "new Pipeline"
             )
         if self._results and self._run:
-            if not self._run.closed and self._results() is not None:
+            if not (self._run.closed or self._run.was_left) and self._results() is not None:
                 raise RuntimeError(
                     "this pipeline has already been run, and that run has not ended: finish its "
                     "loop, or call close()"
                 )
             self._run.close()
+            if self._run.was_left:
+                self._run.wait(AFTER_BREAK)
 
     def _can_run_again(self) -> bool:
         if self._inner:
@@ -87,7 +95,11 @@ class PipelineState:
             raise TypeError("serve() is for a pipeline with no source: start from Pipeline()")
         green_threads.refuse()
         with self._lock:
-            self._end_last_run()
+            if self._closed_unused:
+                raise RuntimeError("this pipeline has been closed: make a new Pipeline")
+            # One that has been dropped is finishing its requests by itself.
+            if self._run and not self._run.closed and self._results and self._results():
+                raise RuntimeError("this pipeline is being served already: close that service")
             run, service = serve(self.plan)
             self.set_run(run, service)
             return service

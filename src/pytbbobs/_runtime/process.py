@@ -28,10 +28,20 @@ def _follow_tracing_hooks() -> None:
         sys.setprofile(hooks[1])
 
 
+def report_failure_of(step: Callable[[], object]) -> None:
+    """At exit, one step's failure must not skip the others. An interrupt does."""
+    try:
+        step()
+    except Exception as exception:
+        if came_from_handler(exception):
+            raise
+        _core.report(exception, "closing at exit")
+
+
 def _shut_down() -> None:
     try:
         while before_exit and not _core.stopped():
-            before_exit.pop()()
+            report_failure_of(before_exit.pop())
     finally:
         _core.stop_for_exit()
 

@@ -87,7 +87,9 @@ class ArenaExecutor(HasState, ThreadPoolExecutor):
             )
         arguments = tuple(initargs)
         initialize = (lambda: initializer(*arguments)) if initializer is not None else None
-        self._pytbbobs = Pool(state, not isinstance(where, TaskArena), workers, initialize)
+        self._pytbbobs = Pool(
+            state, not isinstance(where, TaskArena), workers, initialize, name or "executor"
+        )
         weakref.finalize(self, self._pytbbobs.shut_down, False, False).atexit = False
 
     @property

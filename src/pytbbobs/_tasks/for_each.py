@@ -3,11 +3,12 @@
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Literal, TypeVar, overload
 
+from pytbbobs import _core
 from pytbbobs._arenas.state import current_arena
-from pytbbobs._runtime import checks
+from pytbbobs._runtime import checks, labels
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
-from pytbbobs._tasks.group import TaskGroup
+from pytbbobs._tasks.group import TaskGroup, group_for
 
 T = TypeVar("T")
 A = TypeVar("A")
@@ -69,7 +70,7 @@ def parallel_for_each(
     rest, and is raised here.
     """
     checks.function("body", body)
-    items, group = iter(iterable), TaskGroup()
+    items, group = iter(iterable), group_for("parallel_for_each", body)
     loop, adder = _ForEach(group, body), Feeder[Any]() if feeder else None
     if adder:
         adder._pytbbobs = loop
@@ -81,6 +82,8 @@ def parallel_for_each(
 
 
 def _store(results: list[object], index: int, function: Callable[[], object]) -> None:
+    if labels.tracing:
+        _core.rename_running_call(labels.label("group", "parallel_invoke", function))
     results[index] = function()
 
 
@@ -101,7 +104,7 @@ def parallel_invoke(*functions: Callable[[], object]) -> tuple[object, ...]:
     for function in functions:
         checks.function("each argument of parallel_invoke", function)
     results: list[object] = [None] * len(functions)
-    with TaskGroup() as group:
+    with group_for("parallel_invoke") as group:
         # The caller takes the latest task first.
         for index in reversed(range(len(functions))):
             group.run(_store, results, index, functions[index])

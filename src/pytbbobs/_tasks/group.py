@@ -10,7 +10,7 @@ from pytbbobs import _core
 from pytbbobs._arenas.arena import TaskArena, activate, check_arena
 from pytbbobs._arenas.state import ArenaState, current_arena
 from pytbbobs._arenas.waitable import BaseTaskGroup, TaskGroupStatus
-from pytbbobs._runtime import checks, green_threads, signals
+from pytbbobs._runtime import checks, green_threads, labels, signals
 from pytbbobs._runtime.failures import Failures, add_note
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
@@ -36,10 +36,11 @@ class _Round:
 class _GroupState:
     _previous: _Round | None = None
 
-    def __init__(self, arena: TaskArena | None) -> None:
+    def __init__(self, arena: TaskArena | None, name: str) -> None:
         green_threads.refuse()
-        self._arena = arena
+        self._arena, self.name = arena, name
         self.core = _core.Group.create()
+        self.core.label = labels.label("group", name)
         self._lock = _thread.RLock()  # guards the change of round, and the order of tasks
         self._round = _Round()
 
@@ -59,6 +60,8 @@ class _GroupState:
         arena = current_arena() if self._arena is None else activate(self._arena)
         if type(fn) is not TaskHandle:
             checks.function("fn", fn)
+            if labels.tracing:
+                fn, args = labels.call_as, (labels.label("group", self.name, fn), fn, *args)
             _core.run_task(self.core, arena, fn, args, kwargs, self.fail, enqueued, True)
         elif args or kwargs:
             raise TypeError("a TaskHandle takes no arguments here: pass them to defer()")
@@ -92,6 +95,8 @@ class _GroupState:
                 start()
 
     def _run_in_order(self, task: OrderedTask, call: Callable[[], object]) -> None:
+        if labels.tracing:
+            _core.rename_running_call(labels.label("group", self.name, call))
         call()
         with self._lock:
             for successor in task.finish():
@@ -218,14 +223,15 @@ class TaskGroup(BaseTaskGroup):
     """Tasks that are waited for, or cancelled, together. It can be used again after a wait.
 
     With no arena, each task runs in the arena of the thread that starts it. `with` waits at the
-    end, and cancels first if the block raises.
+    end, and cancels first if the block raises. Traces show its tasks under `name`.
     """
 
     _pytbbobs: _GroupState
 
-    def __init__(self, arena: TaskArena | None = None) -> None:
+    def __init__(self, arena: TaskArena | None = None, *, name: str | None = None) -> None:
         check_arena(arena)
-        self._pytbbobs = _GroupState(arena)
+        checks.text_or_none("name", name)
+        self._pytbbobs = _GroupState(arena, name or "TaskGroup")
 
     @overload
     def run(self, fn: TaskHandle, /) -> None: ...
@@ -261,7 +267,7 @@ class TaskGroup(BaseTaskGroup):
         """Makes a task without starting it, so that `set_task_order` can place it first."""
         checks.function("fn", fn)
         handle = TaskHandle.__new__(TaskHandle)
-        name = repr(getattr(fn, "__name__", type(fn).__name__))
+        name = repr(labels.name_of(fn))
         handle._pytbbobs = self._pytbbobs.defer(functools.partial(fn, *args, **kwargs), name)
         return handle
 
@@ -304,3 +310,9 @@ class TaskGroup(BaseTaskGroup):
 
     def __repr__(self) -> str:
         return f"<pytbbobs.TaskGroup {'idle' if self._pytbbobs.core.idle() else 'running'}>"
+
+
+def group_for(algorithm: str, body: object = None) -> TaskGroup:
+    group = TaskGroup(name=algorithm)
+    group._pytbbobs.core.label = labels.label("group", algorithm, body)
+    return group

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 from pytbbobs._arenas.state import current_arena
 from pytbbobs._runtime import checks
 from pytbbobs._runtime.publishing import public
-from pytbbobs._tasks.group import TaskGroup
+from pytbbobs._tasks.group import group_for
 from pytbbobs._tasks.native import Native
 from pytbbobs._tasks.partitioning import Partitioner, Partitioning, check_partitioning
 
@@ -65,7 +65,7 @@ def _run(
     if not native_body:
         parts = parts.for_python(arena.concurrency)
     totals: list[Any] = []
-    with TaskGroup() as group:
+    with group_for(algorithm.name, body) as group:
         state = group._pytbbobs
         state.core.run_loop(
             arena, state.fail, algorithm, *parts, body, native_body, takes_bounds,

@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from pytbbobs import _core
 from pytbbobs._arenas.state import ArenaState
-from pytbbobs._runtime import green_threads, process, registry
+from pytbbobs._runtime import green_threads, labels, process, registry
 from pytbbobs._tasks import task_context
 from pytbbobs._tasks.future import TaskFuture
 from pytbbobs._tasks.idle import IdleCallbacks
@@ -41,15 +41,19 @@ class Pool:
     It outlives its executor until they are done.
     """
 
+    created_at: int
+
     def __init__(
         self,
         arena: ArenaState,
         owns_arena: bool,
         max_workers: int,
         initialize: Callable[[], object] | None,
+        name: str,
     ) -> None:
         green_threads.refuse()
         self.arena, self._owns_arena, self._initialize = arena, owns_arena, initialize
+        self._name = name
         self._workers = min(max_workers, arena.concurrency)
         self.threads: set[threading.Thread] = set()
         self.is_shut_down = self.is_exiting = False
@@ -78,9 +82,9 @@ class Pool:
             registry.note_deleted(self)
 
     def describe(self) -> dict[str, Any]:
-        node = {"ids": [self._node.id], "name": "tasks", "kind": "executor", "detail": ""}
-        nodes = [{**node, "concurrency": self._workers}]
-        return {"type": "graph", "name": "executor", "nodes": nodes, "edges": []}
+        node = {"ids": [self._node.id], "name": self._name, "kind": "executor", "detail": ""}
+        nodes = [{**node, "concurrency": self._workers, "role": "pool"}]
+        return {"type": "graph", "name": self._name, "nodes": nodes, "edges": []}
 
     def qsize(self) -> int:
         return len(self._unstarted)
@@ -169,6 +173,8 @@ class Pool:
             future._before_wait = None
             if not future.set_running_or_notify_cancel():
                 return
+            if labels.tracing:
+                _core.rename_running_call(labels.label("pool", self._name, fn))
             if initializers:
                 task_context.fill_in(variables, initializers)
             future.set_result(variables.run(fn, *args, **kwargs))
@@ -176,6 +182,7 @@ class Pool:
             if future is None or future.done():
                 raise
             _core.keep_if_interrupt(exception)
+            _core.record_failure()
             future.set_exception(exception)
             del future, args, kwargs  # the traceback keeps this frame
 

@@ -2,98 +2,82 @@
 
 import bisect
 import collections
-import dataclasses
 from collections.abc import Iterator
 
-from pytbbobs._runtime import formatting
-from pytbbobs._runtime.publishing import public
-from pytbbobs._tracing.timeline import NodeTotals, Timeline
+from pytbbobs._tracing import throughput
+from pytbbobs._tracing.finding import MILLISECOND, WORTH_JUDGING, Finding, duration
+from pytbbobs._tracing.timeline import Timeline
+from pytbbobs._tracing.totals import NodeTotals, Totals
 
-_MILLISECOND = 1_000_000
-# In a shorter run, start-up and noise explain as much as any stage does.
-_WORTH_JUDGING = 20 * _MILLISECOND
-_GIL_SAMPLE_PAUSE = _MILLISECOND // 10  # as in python/gil.cpp
-
-
-@public
-@dataclasses.dataclass(frozen=True)
-class Finding:
-    """One fault in a traced run.
-
-    Attributes:
-        kind: "bottleneck", "growing queue", "gil", "no worker", "outside cpus" or "drops".
-        subject: The name of the node, arena or thread, if it is about one.
-        problem: What is wrong.
-        evidence: The figures that show it.
-        remedy: What to try.
-    """
-
-    kind: str
-    subject: str
-    problem: str
-    evidence: str
-    remedy: str
-
-    def __str__(self) -> str:
-        return f"{self.problem}\n  Evidence: {self.evidence}\n  Remedy: {self.remedy}"
+_GIL_SAMPLE_PAUSE = MILLISECOND // 10  # as in python/gil.cpp
+_STUCK = 250 * MILLISECOND
 
 
-def _time(nanoseconds: float) -> str:
-    return formatting.duration(nanoseconds / 1e9)
-
-
-def _graph_spans(timeline: Timeline) -> dict[int | None, int]:
-    first: dict[int | None, int] = {}
-    last: dict[int | None, int] = {}
-    for call in timeline.calls:
-        graph = timeline.nodes[call.node].graph
-        first[graph] = min(first.get(graph, call.start), call.start)
-        last[graph] = max(last.get(graph, 0), call.end)
-    return {graph: last[graph] - first[graph] for graph in first}
-
-
-def _bottlenecks(timeline: Timeline) -> Iterator[Finding]:
-    """A stage that was always at its limit, although its arena had more threads to give."""
-    spans = _graph_spans(timeline)
-    worst: dict[int | None, tuple[float, NodeTotals]] = {}
-    for node in timeline.active_nodes():
-        arena = timeline.arenas.get(node.arena)
-        threads = arena["concurrency"] if arena else len(timeline.cpus)
-        span = spans.get(node.graph, 0)
-        if (
-            node.concurrency
-            and node.concurrency < threads
-            and node.calls > 1
-            and span > _WORTH_JUDGING
+def _stuck_calls(totals: Totals) -> Iterator[tuple[NodeTotals, Finding]]:
+    ages: dict[NodeTotals, list[int]] = {}
+    for _, start, end, key, *_, nested, _ in totals.timeline.running.rows():
+        node = totals.of(key)
+        # A batch or an apply is mostly waiting for its input.
+        if end - start - nested > max(_STUCK, 5 * node.longest) and node.role not in (
+            "batch",
+            "apply",
         ):
-            load = node.busy / (node.concurrency * span)
-            if load >= 0.75 and load > worst.get(node.graph, (0.0, node))[0]:
-                worst[node.graph] = (load, node)
-    for load, node in worst.values():
-        yield Finding(
-            "bottleneck",
-            node.name,
-            f"Stage {node.name!r} limits throughput.",
-            f"At concurrency {node.concurrency} it was busy {load:.0%} of the "
-            f"{_time(spans[node.graph])} that its graph ran, "
-            f"{_time(node.busy / node.calls)} a call.",
-            "Raise its concurrency. If it must stay serial, as a source must, move some of its "
-            "work to a parallel stage.",
+            ages.setdefault(node, []).append(end - start)
+    for node, times in ages.items():
+        finished = f"Its longest finished call took {duration(node.longest)}."
+        rest = max(totals.spans[node.graph] - max(times), max(times) // 10)
+        yield (
+            node,
+            Finding(
+                "stuck",
+                node.name,
+                f"A call of {node.name!r} was still running when the trace ended.",
+                f"{len(times):,} had been running for up to {duration(max(times))}. "
+                f"{finished if node.calls else 'None of its calls finished.'}",
+                "Call dump_state() while it hangs, to see its stack, and give what it waits for a "
+                "timeout.",
+                round(min(10.0, totals.spans[node.graph] / rest), 1),
+            ),
         )
 
 
-def _growing_queues(timeline: Timeline) -> Iterator[Finding]:
-    for node in timeline.active_nodes():
-        if node.concurrency != 1 or node.most_queued < 20 or not node.calls:
+def _failures(totals: Totals) -> Iterator[Finding]:
+    for node in totals.active:
+        if node.failures:
+            yield Finding(
+                "failures",
+                node.name,
+                f"Node {node.name!r} raised exceptions.",
+                f"{node.failures:,} of its calls failed.",
+                "Look at what its on_error, its errors port or its futures were given.",
+            )
+
+
+def _unmatched(totals: Totals) -> Iterator[Finding]:
+    for node in totals.active:
+        if node.unmatched:
+            yield Finding(
+                "unmatched",
+                node.name,
+                f"Node {node.name!r} was left holding messages.",
+                f"{node.unmatched:,} were waiting for a partner, an earlier number or a taker.",
+                "Look for failures and drops before it, and check that every key or number is "
+                "sent to it.",
+            )
+
+
+def _growing_queues(totals: Totals) -> Iterator[Finding]:
+    for node in totals.active:
+        if node.concurrency != 1 or node.most_queued < 20 or not node.calls or node.role:
             continue
         delay = node.most_queued * node.busy / node.calls
-        if delay > _WORTH_JUDGING:
+        if delay > WORTH_JUDGING:
             yield Finding(
                 "growing queue",
                 node.name,
                 f"Serial node {node.name!r} has a growing queue: messages come faster than it "
                 "handles them.",
-                f"Up to {node.most_queued:,} were waiting, which is {_time(delay)} of its work.",
+                f"Up to {node.most_queued:,} were waiting, which is {duration(delay)} of its work.",
                 "Raise its concurrency, or bound the queue with a LimiterNode or max_in_flight.",
             )
 
@@ -101,8 +85,8 @@ def _growing_queues(timeline: Timeline) -> Iterator[Finding]:
 def _gil_samples(timeline: Timeline) -> Iterator[int]:
     """The waits of threads that had been out of Python long enough for others to get in."""
     ends = collections.defaultdict(list)
-    for call in timeline.calls:
-        ends[call.thread].append(call.end)
+    for thread, end in zip(timeline.calls.thread, timeline.calls.end, strict=True):
+        ends[thread].append(end)
     waits = [wait for wait in timeline.gil_waits if wait.thread in ends]
     for wait in waits:
         ends[wait.thread].append(wait.end)
@@ -115,32 +99,38 @@ def _gil_samples(timeline: Timeline) -> Iterator[int]:
             yield wait.end - wait.start
 
 
-def _gil(timeline: Timeline) -> Iterator[Finding]:
+def _gil(totals: Totals) -> Iterator[Finding]:
     """Waits inside a body cannot be seen, so entries to Python serve as a sample of them."""
-    working = {call.thread for call in timeline.calls}
+    timeline = totals.timeline
+    working = set(timeline.calls.thread)
     waits = (wait.end - wait.start for wait in timeline.gil_waits if wait.thread in working)
-    total = sum(wait for wait in waits if wait > _MILLISECOND)
-    busy = sum(node.busy for node in timeline.active_nodes())
-    samples = list(_gil_samples(timeline))
-    slow = sum(wait > _MILLISECOND for wait in samples)
-    if total > _WORTH_JUDGING and (slow >= max(3, 0.4 * len(samples)) or total > 0.15 * busy):
+    total = sum(wait for wait in waits if wait > MILLISECOND)
+    busy = sum(node.busy for node in totals.active if node.role != "consumer")
+    samples = list(_gil_samples(timeline)) if total > WORTH_JUDGING else []
+    slow = sum(wait > MILLISECOND for wait in samples)
+    if total > WORTH_JUDGING and (slow >= max(3, 0.4 * len(samples)) or total > 0.15 * busy):
+        is_new, asleep = timeline.version > 1, sum(node.off_cpu for node in totals.active)
         yield Finding(
             "gil",
             "",
             "Threads spent much of their time waiting for the GIL.",
             f"{slow:,} of {len(samples):,} sampled entries to Python waited over 1 ms. Such waits "
-            f"took {_time(total)} in all, and more are hidden in the bodies' {_time(busy)}.",
+            f"took {duration(total)} in all, and more are hidden in the bodies' {duration(busy)}.",
             "Use free-threaded Python, native bodies, or calls that release the GIL, and look for "
-            "another busy Python thread.",
+            "another busy Python thread." + " A stage can also take executor=." * is_new,
+            round(min(len(timeline.cpus), 1 + (total + asleep) / max(busy - asleep, 1)), 1)
+            if is_new
+            else None,
         )
 
 
 def _workerless_arenas(timeline: Timeline) -> Iterator[Finding]:
-    calls = collections.Counter(call.arena for call in timeline.calls)
+    calls = collections.Counter(timeline.calls.arena)
     had_workers = {span.arena for span in timeline.arena_spans if span.is_worker}
     for key, arena in timeline.arenas.items():
         if (
             not calls[key]
+            or (timeline.version > 1 and not arena["explicit"] and arena["name"] == "pipeline")
             or key in had_workers
             or (len(timeline.cpus) == 1 and not arena["explicit"])
         ):
@@ -164,25 +154,27 @@ def _workerless_arenas(timeline: Timeline) -> Iterator[Finding]:
 
 def _strays(timeline: Timeline) -> Iterator[Finding]:
     allowed = {key: set(arena["cpus"]) for key, arena in timeline.arenas.items()}
-    strays: dict[tuple[int, int], list[int]] = {}
-    for call in timeline.calls:
-        if call.arena in allowed and call.cpu not in allowed[call.arena]:
-            strays.setdefault((call.thread, call.arena), []).append(call.cpu)
+    strays: dict[tuple[int, int], dict[int, int]] = {}
+    calls = timeline.calls
+    places = collections.Counter(zip(calls.thread, calls.arena, calls.cpu, strict=True))
+    for (thread, arena, cpu), count in places.items():
+        if arena in allowed and cpu not in allowed[arena]:
+            strays.setdefault((thread, arena), {})[cpu] = count
     for (thread, arena), cpus in strays.items():
         name = timeline.threads[thread]
         yield Finding(
             "outside cpus",
             name,
             f"Thread {name!r} ran outside the CPUs of arena {timeline.arena_name(arena)!r}.",
-            f"{len(cpus):,} of its calls ended on CPUs {sorted(set(cpus))}; the arena has "
+            f"{sum(cpus.values()):,} of its calls ended on CPUs {sorted(cpus)}; the arena has "
             f"{sorted(allowed[arena])}.",
             "Look for a hook or body that calls os.sched_setaffinity, and keep it within the "
             "mask that it finds on entry.",
         )
 
 
-def _drops(timeline: Timeline) -> Iterator[Finding]:
-    for node in timeline.active_nodes():
+def _drops(totals: Totals) -> Iterator[Finding]:
+    for node in totals.active:
         if node.drops:
             yield Finding(
                 "drops",
@@ -193,39 +185,16 @@ def _drops(timeline: Timeline) -> Iterator[Finding]:
             )
 
 
-def find(timeline: Timeline) -> list[Finding]:
-    checks = (_bottlenecks, _growing_queues, _gil, _workerless_arenas, _strays, _drops)
-    return [finding for check in checks for finding in check(timeline)]
-
-
-def overview(timeline: Timeline) -> list[str]:
-    threads = len({call.thread for call in timeline.calls})
-    lines = [f"{len(timeline.calls):,} calls on {threads} threads in {_time(timeline.duration)}."]
-    nodes = timeline.active_nodes()
-    if busy := sum(node.busy for node in nodes):
-        lines.append(f"Most time went to {nodes[0].name!r}: {nodes[0].busy / busy:.0%} of it.")
-    if timeline.missing_events:
-        lines.append(
-            f"The buffer filled, so {timeline.missing_events:,} later events are missing: raise "
-            "max_events to see them."
-        )
-    return lines
-
-
-TABLE_HEADER = ["node", "calls", "busy", "a call", "max queued", "dropped"]
-
-
-def table_rows(timeline: Timeline, most: int) -> list[list[str]]:
-    nodes = timeline.active_nodes()
-    rows = [
-        [
-            node.name,
-            f"{node.calls:,}",
-            _time(node.busy),
-            _time(node.busy / node.calls if node.calls else 0),
-            f"{node.most_queued:,}",
-            f"{node.drops:,}",
-        ]
-        for node in nodes[:most]
+def find(totals: Totals) -> list[Finding]:
+    stuck, gil = dict(_stuck_calls(totals)), list(_gil(totals))
+    return [
+        *stuck.values(),
+        *throughput.limits(totals, bool(gil), {node.graph for node in stuck}),
+        *_growing_queues(totals),
+        *gil,
+        *_workerless_arenas(totals.timeline),
+        *_strays(totals.timeline),
+        *_failures(totals),
+        *_drops(totals),
+        *_unmatched(totals),
     ]
-    return rows + [[f"and {len(nodes) - most:,} more", *[""] * 5]] * (len(nodes) > most)

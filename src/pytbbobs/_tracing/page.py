@@ -6,114 +6,119 @@ import html
 import importlib.resources
 import json
 import string
-from collections.abc import Iterable
 from typing import Any
 
 from pytbbobs._runtime import formatting
-from pytbbobs._tracing import findings
-from pytbbobs._tracing.timeline import Timeline
+from pytbbobs._tracing import findings, summary
+from pytbbobs._tracing.finding import Finding, duration
+from pytbbobs._tracing.timeline import Calls
+from pytbbobs._tracing.totals import NodeTotals, Totals
 from pytbbobs.flow import _drawing
 
-_MOST_COLOURS = 10
 _MOST_GRAPHS = 8
 _MOST_NODES_DRAWN = 200
+_MOST_ROWS = 2000
+_SHORTEST_GIL_WAIT = 5000
 
 
 def _escape(text: str) -> str:
     return html.escape(formatting.printable(text))
 
 
-def _plot_text(text: str) -> str:
-    """Plotly reads tags and entities in labels."""
-    return html.escape(formatting.printable(text), quote=False)
+def _has_faults(node: NodeTotals) -> bool:
+    return bool(node.failures or node.drops or node.unmatched)
 
 
-def _series(
-    timeline: Timeline, kind: str, spans: Iterable[tuple[str, int, int, int]]
-) -> list[dict[str, Any]]:
-    """Groups (name, thread, start, end) by name, as packed times for each lane."""
-    lanes = {thread: lane for lane, thread in enumerate(timeline.threads)}
-    grouped: dict[str, dict[int, list[tuple[int, int]]]] = {}
-    for name, thread, start, end in spans:
-        grouped.setdefault(name, {}).setdefault(lanes[thread], []).append((start, end))
+def _data(totals: Totals, numbers: dict[NodeTotals, int]) -> str:
+    """Times are in nanoseconds, and nodes are numbered as in the table."""
+    timeline, text = totals.timeline, formatting.printable
+    number_of = {key: numbers.get(node, 0) for key, node in totals.nodes.items()}
 
-    def pack(times: list[tuple[int, int]]) -> str:
-        milliseconds = array.array("d", (time / 1e6 for span in sorted(times) for time in span))
-        return base64.b64encode(milliseconds).decode()
+    def packed(calls: Calls) -> dict[str, str]:
+        columns: dict[str, Any] = {
+            "start": array.array("d", calls.start),
+            "end": array.array("d", calls.end),
+            "node": array.array("i", map(number_of.__getitem__, calls.node)),
+            **{name: getattr(calls, name) for name in ("thread", "arena", "cpu")},
+        }
+        return {name: base64.b64encode(column).decode() for name, column in columns.items()}
 
-    return [
-        {"kind": kind, "name": _plot_text(name), "lanes": {k: pack(v) for k, v in by_lane.items()}}
-        for name, by_lane in grouped.items()
-    ]
-
-
-def _plot_data(timeline: Timeline) -> str:
-    coloured = {node.name for node in timeline.active_nodes()[:_MOST_COLOURS]}
-    names = {k: n.name if n.name in coloured else "other nodes" for k, n in timeline.nodes.items()}
-    shaded = set(list(timeline.arenas)[:_MOST_COLOURS])
-    arena_spans = (
-        (f"in {timeline.arena_name(s.arena)}" if s.arena in shaded else "in other arenas", *s[:3])
-        for s in timeline.arena_spans
-    )
-    waits = (("waiting for the GIL", *w) for w in timeline.gil_waits if w.end - w.start > 5000)
+    spans = ("calls", "running", "handed_over", "consumer", "no_room")
+    marks = {"failure": timeline.failures, "drop": timeline.drops}
     data = {
-        "duration": timeline.duration / 1e6,
-        "lanes": [_plot_text(name) for name in timeline.threads.values()],
-        "series": [
-            *_series(timeline, "arena", arena_spans),
-            *_series(timeline, "call", ((names[c.node], *c[:3]) for c in timeline.calls)),
-            *_series(timeline, "gil", waits),
+        "duration": timeline.duration,
+        "recorded": timeline.recorded,
+        "nodes": [text(node.name) for node in numbers],
+        "threads": {thread: text(name) for thread, name in timeline.threads.items()},
+        "arenas": {k: [text(arena["name"]), arena["cpus"]] for k, arena in timeline.arenas.items()},
+        "numaNodes": timeline.numa_nodes,
+        "spans": {name: packed(getattr(timeline, name)) for name in spans},
+        "marks": [
+            [kind, m.thread, m.time, number_of[m.node]] for kind in marks for m in marks[kind]
         ],
+        "gilWaits": [w for w in timeline.gil_waits if w.end - w.start > _SHORTEST_GIL_WAIT],
     }
     return json.dumps(data).replace("<", "\\u003c")
 
 
-def _graphs(timeline: Timeline) -> str:
-    captions: dict[int, dict[str, str]] = {}
-    for node in timeline.active_nodes():
-        if node.graph is not None:
-            caption = f"{node.calls:,} calls, {formatting.duration(node.busy / 1e9)}"
-            captions.setdefault(node.graph, {})[node.label] = caption if node.calls else ""
+def _caption(node: NodeTotals) -> str:
+    parts = [f"{node.calls:,} calls", duration(node.busy)] if node.calls else []
+    counts = {"failed": node.failures, "dropped": node.drops, "unmatched": node.unmatched}
+    counts["still running"] = node.running
+    return ", ".join(parts + [f"{count:,} {word}" for word, count in counts.items() if count])
+
+
+def _graphs(totals: Totals, numbers: dict[NodeTotals, int]) -> str:
+    members: dict[int, list[NodeTotals]] = {}
+    for node in totals.active:
+        if node.graph is not None and totals.timeline.graphs[node.graph]["edges"]:
+            members.setdefault(node.graph, []).append(node)
     parts = []
-    for number in list(captions)[:_MOST_GRAPHS]:
-        graph = timeline.graphs[number]
+    faulty_first = sorted(members, key=lambda graph: not any(map(_has_faults, members[graph])))
+    for number in faulty_first[:_MOST_GRAPHS]:
+        graph, nodes = totals.timeline.graphs[number], members[number]
         if len(graph["nodes"]) > _MOST_NODES_DRAWN:
             picture = f"<p>With {len(graph['nodes']):,} nodes, it is too large to draw.</p>"
         else:
-            svg = _drawing.to_svg(_drawing.to_dot(graph, captions[number]))
+            captions = {node.label: _caption(node) for node in nodes}
+            classes = {n.label: f"n{numbers[n]}" + " faulty" * _has_faults(n) for n in nodes}
+            svg = _drawing.to_svg(_drawing.to_dot(graph, captions, classes))
             picture = svg or _drawing.to_html_list(graph)
-        parts.append(f"<figure><figcaption>{_escape(graph['name'])}</figcaption>{picture}</figure>")
-    if len(captions) > _MOST_GRAPHS:
-        parts.append(f"<p>{len(captions) - _MOST_GRAPHS:,} less busy graphs are not drawn.</p>")
+        caption = f"<figcaption>{_escape(graph['name'])}</figcaption>"
+        parts.append(f'<figure>{caption}<div class="scrolls" tabindex="0">{picture}</div></figure>')
+    if len(members) > _MOST_GRAPHS:
+        parts.append(f"<p>{len(members) - _MOST_GRAPHS:,} less busy graphs are not drawn.</p>")
     return "".join(parts) or "<p>No graph ran.</p>"
 
 
-def _table(timeline: Timeline) -> str:
-    def row(tag: str, cells: list[str]) -> str:
-        return "<tr>" + "".join(f"<{tag}>{_escape(cell)}</{tag}>" for cell in cells) + "</tr>"
+def _table(totals: Totals) -> str:
+    header, rows = summary.table(totals, _MOST_ROWS)
+    lines = ["<tr>" + "".join(f"<th>{cell}</th>" for cell in header) + "</tr>"]
+    for number, (name, *cells) in enumerate(rows):
+        first = f"<button>{_escape(name)}</button>" if number < _MOST_ROWS else name
+        kind = f"n{number}" + " faulty" * _has_faults(totals.active[number])
+        rest = "".join(f"<td>{cell}</td>" for cell in cells)
+        lines.append(f'<tr class="{kind}"><td>{first}</td>{rest}</tr>')
+    return "".join(lines)
 
-    rows = findings.table_rows(timeline, 200)
-    return row("th", findings.TABLE_HEADER) + "".join(row("td", cells) for cells in rows)
 
-
-def render(timeline: Timeline) -> str:
-    try:
-        from plotly.offline import get_plotlyjs
-    except ImportError as error:
-        raise ImportError("the HTML page needs plotly: run `pip install plotly`") from error
-    found = [
+def _finding(finding: Finding) -> str:
+    gain = "" if finding.gain is None else f"<p>Gain: up to about {finding.gain:.1f}x as fast.</p>"
+    return (
         f"<div class=finding><strong>{_escape(finding.problem)}</strong>"
         f"<p>Evidence: {_escape(finding.evidence)}</p>"
-        f"<p>Remedy: {_escape(finding.remedy)}</p></div>"
-        for finding in findings.find(timeline)
-    ]
+        f"<p>Remedy: {_escape(finding.remedy)}</p>{gain}</div>"
+    )
+
+
+def render(totals: Totals) -> str:
     files = importlib.resources.files(__package__)
+    numbers = {node: number for number, node in enumerate(totals.active)}
     return string.Template((files / "page.html").read_text("utf-8")).substitute(
-        overview=_escape(" ".join(findings.overview(timeline))),
-        findings="".join(found) or "<p>No findings.</p>",
-        graphs=_graphs(timeline),
-        table=_table(timeline),
-        data=_plot_data(timeline),
-        plotly=get_plotlyjs(),
-        script=(files / "timeline.js").read_text("utf-8"),
+        overview=_escape(" ".join(summary.overview(totals))),
+        findings="".join(map(_finding, findings.find(totals))) or "<p>No findings.</p>",
+        graphs=_graphs(totals, numbers),
+        table=_table(totals),
+        data=_data(totals, numbers),
+        script="".join((files / name).read_text("utf-8") for name in ("lanes.js", "timeline.js")),
     )

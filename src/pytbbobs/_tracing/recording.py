@@ -1,21 +1,35 @@
 """Turns the native recorder's events into a Timeline."""
 
-import struct
+import array
+import contextlib
+import itertools
 import threading
 import weakref
+from collections.abc import Callable, Iterable
+from typing import Any
 
 from pytbbobs import _core
+from pytbbobs._arenas.topology import Topology
 from pytbbobs._runtime import registry
-from pytbbobs._tracing.timeline import ArenaSpan, Call, GilWait, Mark, Timeline
+from pytbbobs._tracing.timeline import (
+    FORMAT_VERSION,
+    ArenaSpan,
+    Call,
+    Calls,
+    GilWait,
+    Mark,
+    Timeline,
+)
 
-_EVENT = struct.Struct("qqiIIiii")
-_CALL, _GIL_WAIT, _ENTRY, _EXIT, _DEPTH, _DROP = range(6)
+_CALL, _GIL_WAIT, _ENTRY, _EXIT, _DEPTH, _DROP, _FAILURE, _HANDED_OVER, _CONSUMER, _NO_ROOM = range(
+    10
+)
 
 _lock = threading.RLock()  # guards _owner
 _owner: "weakref.ref[object] | None" = None
 
 
-def start(owner: object, max_events: int) -> None:
+def start(owner: object, max_events: int, keeps_last: bool) -> None:
     """The recording ends with its owner at the latest, since an interrupt can skip any call."""
     global _owner
     _core.require_running()
@@ -26,7 +40,7 @@ def start(owner: object, max_events: int) -> None:
             )
         _owner = weakref.ref(owner, lambda _: discard(None))
         registry.start_remembering()
-        _core.start_recording(max_events)
+        _core.start_recording(max_events, keeps_last)
 
 
 def is_owned_by(owner: object) -> bool:
@@ -45,64 +59,152 @@ def discard(owner: object) -> None:
 
 def stop() -> Timeline:
     """Its owner then calls discard()."""
-    chunks, missing, origin, end, seconds_per_tick = _core.stop_recording()
-    described = registry.stop_remembering()
-    scale = seconds_per_tick * 1e9
-    timeline = Timeline(
-        duration=round((end - origin) * scale),
-        missing_events=missing,
-        cpus=_core.process_cpus(),
-        graphs=[],
-        arenas={entry["id"]: entry for entry in described if entry["type"] == "arena"},
-    )
-    packed: dict[int, list[bytes]] = {}
-    for thread, events in chunks:
-        packed.setdefault(thread, []).append(events)
-    for thread, parts in packed.items():
-        _add_thread(timeline, thread, b"".join(parts), origin, scale)
+    running = _core.running_calls()
+    chunks, missing, origin, end = _core.stop_recording()
+    described, (first, last) = registry.stop_remembering(), _core.complete_span()
+    scale = _core.seconds_per_tick() * 1e9
 
-    used = {call.node for call in timeline.calls}
-    used |= {mark.node for mark in timeline.depths + timeline.drops}
-    timeline.graphs = [
-        entry
-        for entry in described
-        if entry["type"] == "graph" and any(used & set(node["ids"]) for node in entry["nodes"])
-    ]
-    visited = {span.arena for span in timeline.arena_spans}
-    timeline.arenas = {key: arena for key, arena in timeline.arenas.items() if key in visited}
-    workers = {span.thread for span in timeline.arena_spans if span.is_worker}
-    names = {thread.native_id: thread.name for thread in threading.enumerate()}
-    for thread in packed:
-        default = f"thread {thread}"
-        timeline.threads[thread] = (
-            f"worker {thread}" if thread in workers else names.get(thread, default)
-        )
+    def times(ticks: Iterable[int]) -> list[int]:
+        return [int((tick - origin) * scale) if tick > origin else 0 for tick in ticks]
+
+    [duration, since, until] = times([end, first, min(last, end)])
+    arenas = {entry["id"]: entry for entry in described if entry["type"] == "arena"}
+    timeline = Timeline(duration, missing, _core.process_cpus(), [], arenas, FORMAT_VERSION)
+    timeline.recorded = (since, until) if missing else None
+    graphs = [entry for entry in described if entry["type"] == "graph"]
+    events = _Events(timeline, times, scale, first)
+    chunks.reverse()
+    while chunks:
+        events.add(*chunks.pop())
+    events.finish()
+    _add_running(timeline, running, graphs, times)
+    _keep_what_was_used(timeline, graphs)
+    _name_threads(timeline)
+    with contextlib.suppress(ImportError, OSError):  # a trace is worth having without hwloc
+        timeline.numa_nodes = {cpu.id: cpu.os_numa_id for cpu in Topology().cpus}
     return timeline
 
 
-def _add_thread(timeline: Timeline, thread: int, events: bytes, origin: int, scale: float) -> None:
-    inside: list[ArenaSpan] = []
-    known: set[int] = set()
-    for first, last, kind, node, arena, value, slot, cpu in _EVENT.iter_unpack(events):
-        start = max(0, round((first - origin) * scale))
-        end = max(start, round((last - origin) * scale))
-        if kind == _CALL:
-            timeline.calls.append(Call(thread, start, end, node, arena, slot, cpu, value))
-            if arena and arena not in known:  # the thread was inside before the trace began
-                known.add(arena)
-                inside.insert(0, ArenaSpan(thread, 0, timeline.duration, arena, slot, cpu, False))
-        elif kind == _GIL_WAIT:
-            timeline.gil_waits.append(GilWait(thread, start, end))
-        elif kind == _ENTRY:
-            known.add(arena)
-            inside.append(
-                ArenaSpan(thread, start, timeline.duration, arena, slot, cpu, bool(value))
+class _Events:
+    """Unpacks trace/recorder.hpp's events. Each thread's chunks come in their order."""
+
+    def __init__(
+        self,
+        timeline: Timeline,
+        times: Callable[[Iterable[int]], list[int]],
+        scale: float,
+        first_tick: int,
+    ) -> None:
+        self._timeline, self._times, self._scale, self._first = timeline, times, scale, first_tick
+        self._since = times([first_tick])[0]
+        self._inside: dict[int, list[ArenaSpan]] = {}
+        self._known: set[tuple[int, int]] = set()  # threads and arenas
+        self._spans = {
+            _CALL: timeline.calls,
+            _HANDED_OVER: timeline.handed_over,
+            _CONSUMER: timeline.consumer,
+            _NO_ROOM: timeline.no_room,
+        }
+        self._marks = {_DEPTH: timeline.depths, _DROP: timeline.drops, _FAILURE: timeline.failures}
+
+    def add(self, thread: int, packed: bytes) -> None:
+        wide, narrow = array.array("q", packed), array.array("i", packed)
+        starts, ends, nested = (wide[index::7] for index in range(3))
+        kinds, _, _, values, slots, cpus, off_cpu = (narrow[index::14] for index in range(6, 13))
+        nodes, arenas = (array.array("I", packed)[index::14] for index in (7, 8))
+        # Older events are dropped, so that no thread seems to have been idle when others were not.
+        kinds_kept = [
+            kind if end >= self._first or kind in (_ENTRY, _EXIT) else None
+            for kind, end in zip(kinds, ends, strict=True)
+        ]
+        self._timeline.missing_events += kinds_kept.count(None)
+        columns = [
+            [thread] * len(kinds),
+            *(self._times(each) for each in (starts, ends)),
+            *(nodes, arenas, slots, cpus, values),
+            [int(ticks * self._scale) for ticks in nested] if any(nested) else nested,
+            [1000 * microseconds for microseconds in off_cpu],
+        ]
+        self._timeline.threads.setdefault(thread, "")
+        for kind in self._spans.keys() & kinds_kept:
+            chosen = [each == kind for each in kinds_kept]
+            self._spans[kind].extend(itertools.compress(column, chosen) for column in columns)
+        for kind, start, end, node, arena, slot, cpu, value in zip(
+            kinds_kept, *columns[1:8], strict=True
+        ):
+            if kind == _CALL:
+                if arena and (thread, arena) not in self._known:
+                    self._was_inside(ArenaSpan(thread, self._since, 0, arena, slot, cpu, False))
+            elif kind == _GIL_WAIT:
+                self._timeline.gil_waits.append(GilWait(thread, start, end))
+            elif kind in (_ENTRY, _EXIT):
+                self._cross(kind, ArenaSpan(thread, start, end, arena, slot, cpu, bool(value)))
+            elif kind in self._marks:
+                self._marks[kind].append(Mark(thread, start, node, value))
+
+    def _was_inside(self, span: ArenaSpan) -> None:
+        """Since before the trace began."""
+        self._known.add((span.thread, span.arena))
+        self._inside.setdefault(span.thread, []).insert(0, span)
+
+    def _cross(self, kind: int, span: ArenaSpan) -> None:
+        inside = self._inside.setdefault(span.thread, [])
+        if kind == _ENTRY:
+            self._known.add((span.thread, span.arena))
+            return inside.append(span)
+        entered = bool(inside) and inside[-1].arena == span.arena
+        opened = inside.pop() if entered else span._replace(start=0)
+        self._timeline.arena_spans.append(opened._replace(end=span.end, is_worker=span.is_worker))
+
+    def finish(self) -> None:
+        end = self._timeline.duration
+        for inside in self._inside.values():
+            self._timeline.arena_spans += (span._replace(end=end) for span in inside)
+
+
+def _add_running(
+    timeline: Timeline,
+    on_threads: list[tuple[int, int, int, int, int]],
+    graphs: list[dict[str, Any]],
+    times: Callable[[Iterable[int]], list[int]],
+) -> None:
+    end, calls = timeline.duration, []
+    for thread, its_calls in itertools.groupby(on_threads, lambda call: call[0]):
+        _, _, nodes, arenas, ticks = zip(*its_calls, strict=True)
+        starts = [*times(ticks), end]
+        timeline.threads.setdefault(thread, "")
+        for node, arena, start, inner in zip(nodes, arenas, starts, starts[1:], strict=False):
+            calls.append(Call(thread, start, end, node, arena, -1, -1, 0, end - inner))
+    for node in (node for graph in graphs for node in graph["nodes"]):
+        starts = times(node.pop("open_calls", ()))
+        calls += [Call(0, start, end, node["ids"][0], 0, -1, -1, 0) for start in starts]
+    timeline.running = Calls(call for call in calls if call.start < end)
+
+
+def _keep_what_was_used(timeline: Timeline, graphs: list[dict[str, Any]]) -> None:
+    spans = timeline.calls, timeline.handed_over, timeline.consumer, timeline.running
+    used = {0}.union(*(calls.node for calls in spans))
+    used |= {mark.node for mark in timeline.depths + timeline.drops + timeline.failures}
+    for graph in graphs:
+        active = [node for node in graph["nodes"] if not used.isdisjoint(node["ids"])]
+        if graph.pop("are_labels", False):
+            graph["nodes"] = active
+        if active or any(node.get("held") and node["kind"] == "join" for node in graph["nodes"]):
+            timeline.graphs.append(graph)
+    visited = {span.arena for span in timeline.arena_spans} | set(timeline.running.arena)
+    timeline.arenas = {key: arena for key, arena in timeline.arenas.items() if key in visited}
+
+
+def _name_threads(timeline: Timeline) -> None:
+    """A dedicated thread that has ended is named after its arena."""
+    living = {thread.native_id: thread.name for thread in threading.enumerate()}
+    names = {}
+    for span in timeline.arena_spans:
+        if timeline.arenas.get(span.arena, {}).get("dedicated") and span.is_worker:
+            names[span.thread] = (
+                living.get(span.thread) or f"{timeline.arena_name(span.arena)} {span.thread}"
             )
-        elif kind == _EXIT:
-            entered = bool(inside) and inside[-1].arena == arena
-            span = inside.pop() if entered else ArenaSpan(thread, 0, 0, arena, slot, cpu, False)
-            timeline.arena_spans.append(span._replace(end=end, is_worker=bool(value)))
-        else:
-            marks = timeline.depths if kind == _DEPTH else timeline.drops
-            marks.append(Mark(thread, start, node, value))
-    timeline.arena_spans += inside
+        elif span.is_worker:
+            names[span.thread] = f"worker {span.thread}"
+    for thread in timeline.threads:
+        timeline.threads[thread] = names.get(thread) or living.get(thread, f"thread {thread}")

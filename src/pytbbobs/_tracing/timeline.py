@@ -1,19 +1,43 @@
 """What a trace holds. Times are whole nanoseconds from its start."""
 
+import array
 import dataclasses
-import functools
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
+
+FORMAT_VERSION = 2
 
 
 class Call(NamedTuple):
     thread: int
     start: int
     end: int
-    node: int  # zero for a task outside any graph
+    node: int  # or a label; zero for a task that has neither
     arena: int
     slot: int
     cpu: int
     queued: int
+    nested: int = 0  # its time in inner calls, and in waiting for them
+    off_cpu: int = 0  # of the rest, the time for which its thread slept
+
+
+class Calls:
+    """An array for each of Call's fields, since a million tuples would take 400 MB."""
+
+    def __init__(self, calls: Iterable[Call] = ()) -> None:
+        self.columns = [array.array(code) for code in "iqqIIiiiqq"]
+        self.thread, self.start, self.end, self.node, self.arena, _, self.cpu, *_ = self.columns
+        self.extend(zip(*calls, strict=True))
+
+    def extend(self, columns: Iterable[Iterable[int]]) -> None:
+        for column, values in zip(self.columns, columns, strict=False):
+            column.extend(values)
+
+    def rows(self) -> Iterator[tuple[int, ...]]:
+        return zip(*self.columns, strict=True)
+
+    def __len__(self) -> int:
+        return len(self.start)
 
 
 class ArenaSpan(NamedTuple):
@@ -35,7 +59,7 @@ class GilWait(NamedTuple):
 
 
 class Mark(NamedTuple):
-    """A queue's depth, or a drop."""
+    """A queue's depth, a drop or a failure."""
 
     thread: int
     time: int
@@ -46,17 +70,8 @@ class Mark(NamedTuple):
 Stay = ArenaSpan  # its name in pickles of release 0.1.0
 
 
-@dataclasses.dataclass
 class NodeTotals:
-    name: str
-    graph: int | None = None
-    label: str = ""  # within its graph
-    concurrency: int | None = None
-    calls: int = 0
-    busy: int = 0
-    most_queued: int = 0
-    drops: int = 0
-    arena: int = 0
+    """Pickles of release 0.1.0 hold these, which are worked out anew."""
 
 
 @dataclasses.dataclass
@@ -66,60 +81,28 @@ class Timeline:
     cpus: list[int]
     graphs: list[dict[str, Any]]
     arenas: dict[int, dict[str, Any]]
+    version: int = 1
     threads: dict[int, str] = dataclasses.field(default_factory=dict)
-    calls: list[Call] = dataclasses.field(default_factory=list)
+    calls: Calls = dataclasses.field(default_factory=Calls)
     arena_spans: list[ArenaSpan] = dataclasses.field(default_factory=list)
     gil_waits: list[GilWait] = dataclasses.field(default_factory=list)
     depths: list[Mark] = dataclasses.field(default_factory=list)
     drops: list[Mark] = dataclasses.field(default_factory=list)
+    # Version 1 has none of the rest.
+    recorded: tuple[int, int] | None = None  # the time that has all its events, if some are missing
+    numa_nodes: dict[int, int] = dataclasses.field(default_factory=dict)  # the OS's, by CPU
+    failures: list[Mark] = dataclasses.field(default_factory=list)
+    handed_over: Calls = dataclasses.field(default_factory=Calls)  # slot is 0 for a mere read
+    consumer: Calls = dataclasses.field(default_factory=Calls)
+    no_room: Calls = dataclasses.field(default_factory=Calls)
+    running: Calls = dataclasses.field(default_factory=Calls)  # thread is 0 if handed over
 
     def __setstate__(self, fields: dict[str, Any]) -> None:
         if "stays" in fields:  # pickled by release 0.1.0
-            fields["arena_spans"] = fields.pop("stays")
+            fields.pop("nodes", None)
+            fields["arena_spans"], fields["calls"] = fields.pop("stays"), Calls(fields["calls"])
+            fields = vars(Timeline(**fields))
         self.__dict__.update(fields)
 
     def arena_name(self, arena: int) -> str:
         return str(self.arenas[arena]["name"]) if arena in self.arenas else f"arena {arena}"
-
-    @functools.cached_property
-    def nodes(self) -> dict[int, NodeTotals]:
-        """By id. A node made of several has several ids, which share one NodeTotals."""
-        nodes = {0: NodeTotals("tasks")}
-        for number, graph in enumerate(self.graphs):
-            for node in graph["nodes"]:
-                totals = NodeTotals(node["name"], number, node["name"], node["concurrency"])
-                nodes.update(dict.fromkeys(node["ids"], totals))
-
-        def totals_of(node: int) -> NodeTotals:
-            return nodes.get(node) or nodes.setdefault(node, NodeTotals(f"node {node}"))
-
-        for call in self.calls:
-            totals = totals_of(call.node)
-            totals.calls += 1
-            totals.busy += call.end - call.start
-            totals.most_queued = max(totals.most_queued, call.queued)
-            totals.arena = call.arena
-        for depth in self.depths:
-            totals = totals_of(depth.node)
-            totals.most_queued = max(totals.most_queued, depth.value)
-        for drop in self.drops:
-            totals_of(drop.node).drops += 1
-        self._qualify_names(list({id(node): node for node in nodes.values()}.values()))
-        return nodes
-
-    def _qualify_names(self, nodes: list[NodeTotals]) -> None:
-        """Names the graph too, where two that did something have a node of the same name."""
-        owners: dict[str, list[NodeTotals]] = {}
-        for node in nodes:
-            if node.calls or node.drops or node.most_queued:
-                owners.setdefault(node.name, []).append(node)
-        for namesakes in owners.values():
-            for node in namesakes:
-                if len(namesakes) > 1 and node.graph is not None:
-                    node.name += f" ({self.graphs[node.graph]['name']} {node.graph + 1})"
-
-    def active_nodes(self) -> list[NodeTotals]:
-        """The busiest first."""
-        distinct = {id(node): node for node in self.nodes.values()}.values()
-        active = [node for node in distinct if node.calls or node.drops or node.most_queued]
-        return sorted(active, key=lambda node: -node.busy)

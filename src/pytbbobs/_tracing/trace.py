@@ -1,19 +1,23 @@
 """The Trace class: recording during a `with` block, loading, and reporting."""
 
 import contextlib
+import functools
 import os
-from typing import Any, Self
+from typing import Any, Literal, Self
 
 from pytbbobs._runtime import checks, formatting
 from pytbbobs._runtime.files import StrPath, atomic_file
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
-from pytbbobs._tracing import chrome_format, findings, recording
-from pytbbobs._tracing.findings import Finding
+from pytbbobs._tracing import chrome_format, findings, loading, recording, summary
+from pytbbobs._tracing.finding import Finding
 from pytbbobs._tracing.timeline import Timeline
+from pytbbobs._tracing.totals import Totals
 
 
 class _TraceState:
+    keeps_last = False
+
     def __init__(self, path: str | None, max_events: int, recorded: Timeline | None = None) -> None:
         self.path, self._max_events, self.recorded = path, max_events, recorded
 
@@ -26,7 +30,7 @@ class _TraceState:
             with contextlib.ExitStack() as stack:
                 path = self.path
                 self._file = None if path is None else stack.enter_context(atomic_file(path))
-                recording.start(self, self._max_events)
+                recording.start(self, self._max_events, self.keeps_last)
                 self._process, self._open_file = os.getpid(), stack.pop_all()
         except BaseException:
             recording.discard(self)
@@ -39,7 +43,9 @@ class _TraceState:
                     self.recorded = self.recorded or recording.stop()
                     recording.discard(self)
                     if self._file:
-                        chrome_format.write(self.recorded, self._file)
+                        chrome_format.write(
+                            self.recorded, self._file, str(self.path).lower().endswith(".gz")
+                        )
         finally:
             recording.discard(self)
 
@@ -49,21 +55,33 @@ class _TraceState:
             raise RuntimeError("a trace can be read once its `with` block has ended")
         return self.recorded
 
+    @functools.cached_property
+    def totals(self) -> Totals:
+        return Totals(self.timeline)
+
 
 @public
 class Trace(HasState):
     """A record of which thread ran what, and where. Made by `trace()` or `Trace.load()`."""
 
-    def __init__(self, path: StrPath | None = None, *, max_events: int = 1_000_000) -> None:
+    def __init__(
+        self,
+        path: StrPath | None = None,
+        *,
+        max_events: int = 1_000_000,
+        keep: Literal["first", "last"] = "first",
+    ) -> None:
+        checks.one_of("keep", keep, ("first", "last"))
         self._pytbbobs = _TraceState(
             None if path is None else os.fspath(path), checks.within("max_events", max_events, 1)
         )
+        self._pytbbobs.keeps_last = keep == "last"
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
         """Reads a stored trace. Raises ValueError for a truncated or foreign file."""
         loaded = cls(path)
-        loaded._pytbbobs.recorded = chrome_format.read(path)
+        loaded._pytbbobs.recorded = loading.read(path)
         return loaded
 
     def __enter__(self) -> Self:
@@ -81,26 +99,27 @@ class Trace(HasState):
 
     @property
     def missing_events(self) -> int:
-        """How many events came after the buffer had filled."""
+        """How many events were left out, because the buffer had filled."""
         return self._pytbbobs.timeline.missing_events
 
     def findings(self) -> list[Finding]:
         """The faults that the run shows; none if it was healthy."""
-        return findings.find(self._pytbbobs.timeline)
+        return findings.find(self._pytbbobs.totals)
 
     def summary(self) -> str:
         """The findings, each with its evidence and a remedy, and the time in each node."""
-        parts = ["\n".join(findings.overview(self._pytbbobs.timeline))]
+        parts = ["\n".join(summary.overview(self._pytbbobs.totals))]
         parts += list(map(str, self.findings())) or ["No findings."]
-        if rows := findings.table_rows(self._pytbbobs.timeline, 20):
-            parts.append(formatting.table(findings.TABLE_HEADER, rows))
+        header, rows = summary.table(self._pytbbobs.totals, 20)
+        if rows:
+            parts.append(formatting.table(header, rows))
         return "\n\n".join(parts)
 
     def save_html(self, path: StrPath) -> None:
-        """Writes one offline page with the findings, timeline, graphs and table. Needs plotly."""
+        """Writes one offline page with the findings, timeline, graphs and table."""
         from pytbbobs._tracing import page
 
-        text = page.render(self._pytbbobs.timeline)
+        text = page.render(self._pytbbobs.totals)
         with atomic_file(path) as file:
             file.write(text.encode())
 
@@ -111,9 +130,15 @@ class Trace(HasState):
 
 
 @public
-def trace(path: StrPath | None = None, *, max_events: int = 1_000_000) -> Trace:
+def trace(
+    path: StrPath | None = None,
+    *,
+    max_events: int = 1_000_000,
+    keep: Literal["first", "last"] = "first",
+) -> Trace:
     """Records the whole process during a `with` block, and then writes Chrome Trace Event JSON.
 
-    The file is written whole, also if the block raises. Events past `max_events` are counted.
+    The file is written whole, also if the block raises, and compressed if its name ends in `.gz`.
+    Of more than `max_events` events, `keep` says which stay; the others are counted.
     """
-    return Trace(path, max_events=max_events)
+    return Trace(path, max_events=max_events, keep=keep)

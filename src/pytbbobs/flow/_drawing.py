@@ -8,6 +8,8 @@ from typing import Any
 
 from pytbbobs._runtime import formatting
 
+_MOST_ACROSS = 8  # more nodes would be too wide to read
+
 
 def _label(*lines: str) -> str:
     # Graphviz reads backslash escapes and HTML entities even in plain labels.
@@ -16,11 +18,16 @@ def _label(*lines: str) -> str:
     return '"' + "\\n".join(formatting.printable(part).translate(escapes) for part in parts) + '"'
 
 
-def to_dot(graph: Mapping[str, Any], captions: Mapping[str, str]) -> str:
+def to_dot(
+    graph: Mapping[str, Any], captions: Mapping[str, str], classes: Mapping[str, str] = {}
+) -> str:
+    """`classes` go into an SVG, for a page's styles and scripts."""
     numbers = {node["name"]: number for number, node in enumerate(graph["nodes"])}
+    direction = "LR" if len(numbers) <= _MOST_ACROSS else "TB"
     lines = [
         "digraph flow {",
-        f"  graph [rankdir=LR, fontname=Helvetica, tooltip={_label(graph['name'])}];",
+        f"  graph [rankdir={direction}, ranksep=0.3, fontname=Helvetica];",
+        f"  graph [tooltip={_label(graph['name'])}];",
         '  node [shape=box, fontname=Helvetica, fontsize=10, fillcolor="#e8f0fa"];',
         "  edge [fontname=Helvetica, fontsize=9, labeldistance=1.5];",
     ]
@@ -29,6 +36,8 @@ def to_dot(graph: Mapping[str, Any], captions: Mapping[str, str]) -> str:
         about = ": ".join(filter(None, [kind, node["detail"]]))
         label = _label(node["name"], about, captions.get(node["name"], ""))
         style = "solid" if node["concurrency"] is None else '"rounded,filled"'
+        if node["name"] in classes:
+            style += f', class="{classes[node["name"]]}"'
         lines.append(f"  n{numbers[node['name']]} [label={label}, style={style}];")
     for source, output, target, input_ in graph["edges"]:
         if special := output == "errors" or input_ == "decrementer":

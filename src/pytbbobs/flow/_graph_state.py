@@ -2,7 +2,8 @@
 
 import contextvars
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from types import FrameType
 from typing import Any, Protocol
 
 from pytbbobs import _core
@@ -11,7 +12,7 @@ from pytbbobs._runtime import checks, green_threads, registry
 from pytbbobs._runtime.failures import Failures
 from pytbbobs._tasks.idle import IdleCallbacks
 from pytbbobs.flow._errors import GraphStateError, PlacementWarning, StalledWarning
-from pytbbobs.flow._stats import NodeStats, Stats
+from pytbbobs.flow._stats import NodeStats, Stats, starts_of_running_calls
 
 
 class GraphMember(Protocol):
@@ -20,13 +21,26 @@ class GraphMember(Protocol):
     cores: list[_core.Node]
 
     def reset(self, clear_edges: bool) -> None: ...
-    def stats(self) -> NodeStats: ...
+    def stats(self, running: Mapping[int, list[int]]) -> NodeStats: ...
     def warn_of_drops(self) -> None: ...
     def warn_of_gap(self, number: int) -> None: ...
     def describe(self) -> dict[str, Any]: ...
 
 
+class PipelineRun(Protocol):
+    """What traces and dumps ask about the pipeline that a graph belongs to."""
+
+    max_in_flight: int
+    is_open: bool
+
+    def waits_for(self) -> str: ...
+    def awaiting_frames(self) -> Iterator[tuple[str, list[FrameType]]]: ...
+
+
 class GraphState:
+    created_at: int
+    pipeline: PipelineRun | None = None
+
     def __init__(self, public: Any, arena: ArenaState) -> None:
         green_threads.refuse()
         self.public, self.arena = public, arena
@@ -126,8 +140,11 @@ class GraphState:
                     "release_wait() has no reserve_wait() to match: call it first"
                 )
 
+    def reservations(self) -> int:
+        return self._reservations + self.async_reservations
+
     def update_reservations(self) -> None:
-        self.core.set_wait_reserved(self._reservations + self.async_reservations > 0)
+        self.core.set_wait_reserved(self.reservations() > 0)
 
     def count_awaiters(self, change: int) -> None:
         with self.lock:
@@ -176,7 +193,8 @@ class GraphState:
             checks.warn(StalledWarning(f"the graph stopped short: {'; '.join(causes[:3])}{others}"))
 
     def stats(self) -> Stats:
-        return Stats(node.stats() for node in list(self.nodes.values()) if node.cores)
+        running = starts_of_running_calls()
+        return Stats(node.stats(running) for node in list(self.nodes.values()) if node.cores)
 
     def describe(self) -> dict[str, Any]:
         return {
@@ -184,4 +202,5 @@ class GraphState:
             "name": self.public.name or "graph",
             "nodes": [node.describe() for node in list(self.nodes.values()) if node.cores],
             "edges": list(self.edges.values()),
+            "max_in_flight": self.pipeline.max_in_flight if self.pipeline else None,
         }

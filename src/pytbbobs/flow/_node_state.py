@@ -1,7 +1,7 @@
 """The state behind nodes and ports: their native cores, edges, failures and statistics."""
 
 import contextvars
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence, Sized
 from typing import Any, TypeVar
 
 from pytbbobs import _core
@@ -11,7 +11,7 @@ from pytbbobs._runtime.failures import add_note, is_ordinary
 from pytbbobs._runtime.variables import copy_for_later_calls
 from pytbbobs.flow._errors import DroppedMessageWarning, Failure, SequenceGapWarning
 from pytbbobs.flow._graph_state import GraphState
-from pytbbobs.flow._stats import NodeStats
+from pytbbobs.flow._stats import NodeStats, histogram_of
 
 Core = TypeVar("Core", bound=_core.Node)
 
@@ -52,6 +52,8 @@ class NodeState:
     drop_remedy = (
         "put a QueueNode before the successor that refused it, or give that the queueing policy"
     )
+    role = ""  # in a pipeline, which decides the remedy that a trace gives
+    waiting: Sized = ()  # messages that it has queued outside its cores
     kind_state: Any = None  # what else the kind of node keeps; it has a reset()
 
     def __init__(self, public: Any, graph: GraphState, kind: str, name: str) -> None:
@@ -115,12 +117,32 @@ class NodeState:
     def _all_outputs(self) -> list[OutputState]:
         return [*self.outputs, *([self.errors] if self.errors else [])]
 
-    def stats(self) -> NodeStats:
+    def stats(self, running: Mapping[int, list[int]]) -> NodeStats:
+        """`running` has the starts of the calls that are on threads."""
         counters = [core.counters() for core in self.cores]
         _, failures, dropped, queued, _, busy = map(sum, zip(*counters, strict=True))
         most = max(row[4] for row in counters)
         calls = sum(row[0] for row in counters[: self.copies])
-        return NodeStats(self.label, calls, failures, dropped, queued, most, busy)
+        starts = [start for core in self.cores for start in running.get(core.id, ())]
+        starts += [start for _, start in self.cores[0].handed_over()]
+        oldest = max(0, _core.ticks() - min(starts)) * _core.seconds_per_tick() if starts else 0.0
+        queued += len(self.waiting)
+        histogram = histogram_of(self.cores[: self.copies])
+        return NodeStats(
+            self.label,
+            calls,
+            failures,
+            dropped,
+            queued,
+            max(most, queued),
+            busy,
+            len(starts),
+            oldest,
+            histogram,
+        )
+
+    def queued(self) -> int:
+        return sum(core.counters()[3] for core in self.cores)
 
     def warn_of_drops(self) -> None:
         targets = {t.node.label: None for port in self._all_outputs() for t in port.targets}
@@ -136,7 +158,7 @@ class NodeState:
             self._warned_of_gap = number
             checks.warn(
                 SequenceGapWarning(
-                    f"sequencer {self.label!r} is holding {self.stats().queued} messages because "
+                    f"sequencer {self.label!r} is holding {self.queued()} messages because "
                     f"number {number} is missing: send it, or a placeholder for it"
                 )
             )
@@ -148,4 +170,7 @@ class NodeState:
             "kind": self.kind,
             "detail": self.detail,
             "concurrency": self.concurrency,
+            "role": self.role,
+            "held": self.queued(),
+            "open_calls": [start for _, start in self.cores[0].handed_over()],
         }

@@ -46,7 +46,7 @@ class _LimiterCheck:
         if not node.cores[0].holds_input_for_good():
             return None
         senders = [port.node for port in node.inputs[0].sources]
-        if not any(sender.asks_successors or sender.stats().queued for sender in senders):
+        if not any(sender.asks_successors or sender.queued() for sender in senders):
             return None  # the caller has taken the messages out
         return (
             f"limiter {node.label!r} is holding input back and nothing frees its slots, so make "

@@ -1,11 +1,16 @@
 """A snapshot of a graph's counters."""
 
+import collections
 import dataclasses
+import itertools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from pytbbobs import _core
 from pytbbobs._runtime import formatting
 from pytbbobs._runtime.subclassing import HasState
+
+_BRIEF = 1e-6  # the core keeps no histogram below this
 
 
 @dataclasses.dataclass(frozen=True)
@@ -19,7 +24,10 @@ class NodeStats:
         dropped: Messages that it sent and a successor refused, and duplicate keys.
         queued: Messages that it holds now.
         max_queued: The most that it has held.
-        busy_seconds: Time in its body, summed over threads.
+        busy_seconds: Time in its finished calls, summed over threads and awaited calls.
+        running: Calls that have started and not finished.
+        oldest_seconds: How long the oldest of those has run; 0 if there is none.
+        histogram: Pairs of a time in seconds and a number of calls, for those of 1 us or more.
     """
 
     name: str
@@ -29,6 +37,42 @@ class NodeStats:
     queued: int
     max_queued: int
     busy_seconds: float
+    running: int = 0
+    oldest_seconds: float = 0.0
+    histogram: tuple[tuple[float, int], ...] = dataclasses.field(default=(), repr=False)
+
+    def latency(self, percentile: float) -> float:
+        """The seconds within which that percentage of the finished calls ended, to about 12%.
+
+        It is 0 before the first. Calls of under a microsecond all count as the shorter of that
+        and the mean.
+        """
+        if not 0 <= percentile <= 100:
+            raise ValueError(f"percentile must be from 0 to 100, such as 99, not {percentile!r}")
+        brief = self.calls - sum(count for _, count in self.histogram)
+        buckets = [(min(_BRIEF, self.busy_seconds / self.calls), brief)] if brief > 0 else []
+        buckets += self.histogram
+        so_far = list(itertools.accumulate(count for _, count in buckets))
+        for (seconds, _), calls in zip(buckets, so_far, strict=True):
+            if 100 * calls >= percentile * so_far[-1]:
+                return seconds
+        return 0.0
+
+
+def starts_of_running_calls() -> dict[int, list[int]]:
+    """By node, for those on any thread."""
+    starts = collections.defaultdict(list)
+    for _, _, node, _, start in [] if _core.stopped() else _core.running_calls():
+        starts[node].append(start)
+    return starts
+
+
+def histogram_of(cores: Iterable[_core.Node]) -> tuple[tuple[float, int], ...]:
+    counts: collections.Counter[int] = collections.Counter()
+    for core in cores:
+        counts.update(dict(core.latencies()))
+    scale = _core.seconds_per_tick() if counts else 0
+    return tuple((ticks * scale, count) for ticks, count in sorted(counts.items()))
 
 
 def caption(row: NodeStats) -> str:
@@ -60,10 +104,27 @@ class Stats(HasState, Mapping[str, NodeStats]):
     def __len__(self) -> int:
         return len(self._pytbbobs)
 
+    def as_dict(self) -> dict[str, dict[str, float]]:
+        """Plain numbers for each node, for a metrics system, with three percentiles of latency."""
+        fields = [field.name for field in dataclasses.fields(NodeStats)][1:-1]
+        return {
+            name: {field: getattr(row, field) for field in fields}
+            | {f"p{percentile}_seconds": row.latency(percentile) for percentile in (50, 90, 99)}
+            for name, row in self._pytbbobs.items()
+        }
+
     def __repr__(self) -> str:
+        def cells(row: NodeStats) -> list[str]:
+            counts = row.calls, row.failures, row.dropped, row.queued, row.max_queued
+            times = row.busy_seconds, row.latency(50), row.latency(99)
+            return [
+                row.name,
+                *(f"{count:,}" for count in counts),
+                *map(formatting.duration, times),
+                f"{row.running:,}",
+                formatting.duration(row.oldest_seconds),
+            ]
+
         header = ["node", "calls", "failures", "dropped", "queued", "max queued", "busy"]
-        rows = [
-            [name, *(f"{count:,}" for count in counts), formatting.duration(busy)]
-            for name, *counts, busy in map(dataclasses.astuple, self._pytbbobs.values())
-        ]
-        return formatting.table(header, rows)
+        header += ["median", "p99", "running", "oldest"]
+        return formatting.table(header, list(map(cells, self._pytbbobs.values())))

@@ -42,7 +42,7 @@ BodyNode::Outcome BodyNode::deliver(Item& item) {
     item.clear();
     if (stopped())
         return;
-    counters.failures.add(1);
+    count_failure();
     Ref passed_on = call(on_failure_, message.get(), exception.get());
     if (!passed_on) {
         Ref second = take_exception();
@@ -53,6 +53,40 @@ BodyNode::Outcome BodyNode::deliver(Item& item) {
                                           : Item(std::move(passed_on), Item::Kind::failure);
         item.position = position;
     }
+}
+
+void BodyNode::begin_handed_over(std::uint64_t key) {
+    std::lock_guard lock(mutex);
+    if (!handed_over_)
+        handed_over_ = std::make_unique<std::map<std::uint64_t, Ticks>>();
+    handed_over_->insert_or_assign(handed_over_->end(), key, ticks());
+}
+
+void BodyNode::end_handed_over(std::uint64_t key, std::int64_t waiting, bool counts) {
+    Ticks start, end = ticks();
+    {
+        std::lock_guard lock(mutex);
+        if (!handed_over_ || !handed_over_->contains(key))
+            return;
+        start = handed_over_->extract(key).mapped();
+        counters.calls.add_locked(counts);
+        counters.busy_ticks.add_locked(end - start);
+        latencies.add_locked(end - start);
+    }
+    if (trace::active())
+        trace::record({.start = start,
+                       .end = end,
+                       .kind = trace::Kind::handed_over,
+                       .node = id,
+                       .value = static_cast<std::int32_t>(waiting + backlog->get()),
+                       .slot = counts});
+}
+
+std::vector<std::pair<std::uint64_t, Ticks>> BodyNode::handed_over() {
+    std::lock_guard lock(mutex);
+    if (!handed_over_)
+        return {};
+    return {handed_over_->begin(), handed_over_->end()};
 }
 
 [[gnu::noinline]] bool BodyNode::unshare(Item& item) {

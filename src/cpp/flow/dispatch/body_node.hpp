@@ -4,10 +4,12 @@
 
 #include "flow/dispatch/ring_buffer.hpp"
 #include "flow/graph.hpp"
+#include "trace/latencies.hpp"
 
 namespace pytbbobs {
 
 class QueueingNode;
+class SourceNode;
 
 struct BodySettings {
     std::shared_ptr<Arena> arena; // null for the graph's
@@ -68,6 +70,13 @@ class BodyNode : public Node {
                std::cmp_less(entries, ready_queues.arena->slots);
     }
 
+    // For a call that runs on an event loop or in an executor. `key` is unique among the open ones.
+    void begin_handed_over(std::uint64_t key);
+    // Does nothing for a key that is not open. `waiting` counts what its caller has queued.
+    void end_handed_over(std::uint64_t key, std::int64_t waiting, bool counts);
+    // The key and start of each open one.
+    std::vector<std::pair<std::uint64_t, Ticks>> handed_over();
+
     // Hands the pending Python exception to the failure handler, and replaces the item.
     void fail(Item& item);
     // False, with the error indicator set, if the item cannot be made to hold an object.
@@ -80,17 +89,21 @@ class BodyNode : public Node {
     const int priority;
     const bool rejects;
     const bool needs_python;
-    bool is_traced = true; // false if its body is none of the user's
+    bool counts_calls = true; // false if its body is none of the user's
     PyObject* const variables;
     Output output;
     // In a pipeline (see pipeline/segment.hpp): where skipped items and failures go, past later
     // stages.
     ItemReceiver* segment_output = nullptr;
+    const Counter* backlog = &counters.queued; // or that of what admits its items
+    SourceNode* feeder = nullptr;              // resumed when a call ends
+    Latencies latencies;
 
   private:
     bool unshare(Item& item);
 
     PyObject* const on_failure_;
+    std::unique_ptr<std::map<std::uint64_t, Ticks>> handed_over_; // under the lock
 };
 
 // Holds a body node's lock. On release, it lists the node as ready if that is due.

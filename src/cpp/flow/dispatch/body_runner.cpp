@@ -8,12 +8,4 @@ namespace pytbbobs {
     return attached;
 }
 
-[[gnu::noinline]] void BodyRunner::record(const BodyNode& node, Ticks end,
-                                          std::int64_t waiting) const {
-    if (node.is_traced)
-        trace::record({now_, end, trace::Kind::call, node.id, queue.all.arena->observer().id,
-                       static_cast<std::int32_t>(waiting),
-                       is_caller() ? -1 : thread_.slot_index()});
-}
-
 } // namespace pytbbobs

@@ -40,12 +40,13 @@ class BodyRunner {
   private:
     bool attach_now();
     ItemReceiver* route(BodyNode& node, Item& item, BodyNode::Outcome& outcome);
-    void record(const BodyNode& node, Ticks end, std::int64_t waiting) const;
+    BodyNode::Outcome call(BodyNode& node, Item& item, bool& counted);
 
     Graph& graph_;
     ThreadContext& thread_;
     LazyAttach* const python_;
     ContextScope& variables_;
+    const std::uint32_t arena_id_ = queue.all.arena->observer().id;
     Ticks now_ = ticks();
     Ticks last_duration_ = 0;
 };
@@ -63,22 +64,34 @@ inline ItemReceiver* BodyRunner::route(BodyNode& node, Item& item, BodyNode::Out
     return item ? successor : nullptr;
 }
 
+inline BodyNode::Outcome BodyRunner::call(BodyNode& node, Item& item, bool& counted) {
+    std::int64_t waiting = node.backlog->get();
+    bool had_input = static_cast<bool>(item);
+    if (node.needs_python && !attach())
+        return BodyNode::Outcome::end;
+    trace::Call call(thread_.calls, node.id, arena_id_, now_);
+    auto outcome = node.run(item, *this);
+    // Counting out a range takes less time than reading the clock.
+    bool is_counting = !had_input && item.kind() == Item::Kind::integer;
+    Ticks end = is_counting && !trace::active() ? now_ : ticks();
+    counted = (had_input || item) && node.counts_calls;
+    if (counted && trace::active() && !stopped()) {
+        call.exclude_until(now_);
+        call.finish(end, is_caller() ? -1 : thread_.slot_index(),
+                    std::max(waiting, node.backlog->get()));
+    }
+    last_duration_ = end - std::exchange(now_, end);
+    return outcome;
+}
+
 inline ItemReceiver* BodyRunner::run(BodyNode& node, Item& item) {
     queue.request_task();
-    std::int64_t waiting = node.counters.queued.get();
-    bool had_input = static_cast<bool>(item);
-    auto outcome = !node.needs_python || attach() ? node.run(item, *this) : BodyNode::Outcome::end;
+    bool had_input = static_cast<bool>(item), counted = false;
+    auto outcome = call(node, item, counted);
     if (stopped()) {
         item.leak();
         return nullptr;
     }
-    // Counting out a range takes less time than reading the clock.
-    bool is_counting = !had_input && item.kind() == Item::Kind::integer;
-    Ticks end = is_counting && !trace::active() ? now_ : ticks();
-    bool counted = had_input || item;
-    if (trace::active() && counted)
-        record(node, end, waiting);
-    last_duration_ = end - std::exchange(now_, end);
     ItemReceiver* successor = route(node, item, outcome);
     // Once this call is counted off, the next one's output could get there first.
     if (QueueingNode* next = successor ? successor->queueing_node : nullptr;
@@ -90,12 +103,16 @@ inline ItemReceiver* BodyRunner::run(BodyNode& node, Item& item) {
     {
         NodeLock lock(node, this);
         node.counters.calls.add_locked(counted);
-        node.counters.busy_ticks.add_locked(last_duration_);
+        node.counters.busy_ticks.add_locked(node.counts_calls ? last_duration_ : 0);
+        if (counted)
+            node.latencies.add_locked(last_duration_);
         --node.running;
         exhausted = !had_input && node.finish(outcome, item);
     }
     if (exhausted)
         node.on_exhausted(this);
+    if (node.feeder) [[unlikely]]
+        node.feeder->resume(this);
     return successor;
 }
 

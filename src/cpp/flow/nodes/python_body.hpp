@@ -16,7 +16,9 @@ class CallNode : public QueueingNode {
     };
 
     CallNode(Graph& graph, const BodySettings& settings, Ref body, Style style)
-        : QueueingNode(graph, settings, true), body_(std::move(body)), style_(style) {}
+        : QueueingNode(graph, settings, true), body_(std::move(body)), style_(style) {
+        counts_calls = style != Style::asynchronous;
+    }
     Outcome run(Item& item, BodyRunner& runner) final;
     void forget_body(std::vector<Item>& discarded) final {
         discarded.emplace_back(std::exchange(body_, Ref::borrow(Py_None)));

@@ -1,0 +1,116 @@
+"""Prints what every live graph is waiting for, with the stacks of the running calls."""
+
+import signal
+import sys
+import threading
+import traceback
+from collections.abc import Iterable, Iterator
+from types import FrameType
+from typing import TextIO
+
+from pytbbobs import _core
+from pytbbobs._runtime import formatting, labels, registry
+from pytbbobs._runtime.publishing import public
+from pytbbobs.flow._graph_state import GraphState
+
+_MOST_NODES = 20
+_MOST_AWAITING = 5  # for each stage
+
+
+@public
+def dump_state(file: TextIO | None = None) -> None:
+    """Prints what each unfinished graph and pipeline waits for, and each running call's stack.
+
+    Any thread may call it. `file` is standard error by default.
+    """
+    _core.require_running()
+    subjects = sorted(registry.living(), key=lambda subject: subject.created_at)
+    lines = [line for each in subjects if isinstance(each, GraphState) for line in _graph(each)]
+    described = [subject.describe() for subject in subjects] + labels.describe()
+    names = {
+        key: node["name"]
+        for each in described
+        for node in each.get("nodes", ())
+        for key in node["ids"]
+    }
+    lines += _threads(names)
+    text = "\n".join(lines) or "No graph has unfinished work, and no call is running."
+    print(text, file=file or sys.stderr, flush=True)
+
+
+@public
+def dump_state_on(signum: int, file: TextIO | None = None) -> None:
+    """Has that signal, such as `signal.SIGUSR1`, call `dump_state`. It replaces the old handler.
+
+    As with any handler in Python, only the main thread can set it, and runs it.
+    """
+    signal.signal(signum, lambda number, frame: dump_state(file))
+
+
+def _graph(graph: GraphState) -> Iterator[str]:
+    rows = [row for row in graph.stats().values() if row.running or row.queued]
+    pipeline = graph.pipeline
+    if not (pipeline.is_open if pipeline else rows or not graph.core.idle()):
+        return
+    rows.sort(key=lambda row: (-row.oldest_seconds, -row.queued))
+    if rows and rows[0].running:
+        age = formatting.duration(rows[0].oldest_seconds)
+        cause = f"is waiting for a call of {rows[0].name!r}, which has run for {age}."
+    elif pipeline:
+        cause = "has no call running."
+    elif graph.reservations():
+        cause = f"is waiting for {graph.reservations()} calls of release_wait()."
+    elif graph.core.idle():
+        cause = "is idle, and its nodes hold messages that nothing has taken or matched."
+    else:
+        arena = graph.arena.describe()["name"]
+        cause = f"has work that no thread has started: arena {arena!r} is busy or has no worker."
+    if pipeline:
+        stages = formatting.printable(" >> ".join(list(graph.nodes)[:_MOST_NODES]))
+        yield f"Pipeline {stages} {cause} {pipeline.waits_for()}"
+    else:
+        yield f"Graph {graph.public.name or 'with no name'!r} {cause}"
+    if graph.core.cancelled():
+        yield "  It has been cancelled."
+    for row in rows[:_MOST_NODES]:
+        oldest = f", the oldest for {formatting.duration(row.oldest_seconds)}" * bool(row.running)
+        yield f"  {row.name!r}: {row.queued:,} queued, {row.running:,} running{oldest}"
+    shown: dict[str, int] = {}
+    for name, frames in pipeline.awaiting_frames() if pipeline else ():
+        shown[name] = shown.get(name, 0) + 1
+        if shown[name] <= _MOST_AWAITING:
+            yield f"  A call of {name!r} is awaiting:"
+            yield _stack((frame, frame.f_lineno) for frame in frames)
+    yield ""
+
+
+def _threads(names: dict[int, str]) -> Iterator[str]:
+    """The oldest call comes first. The main thread is shown too, as it is most often the waiter."""
+    running, frames, now = _core.running_calls(), sys._current_frames(), _core.ticks()
+    threads = {thread.ident: thread.name for thread in threading.enumerate()}
+    calls: dict[int, list[str]] = {}
+    for _, ident, node, _, start in sorted(running, key=lambda call: call[4]):
+        age = formatting.duration(max(0, now - start) * _core.seconds_per_tick())
+        calls.setdefault(ident, []).append(f"{names.get(node, 'a task')!r} for {age}")
+    for ident, open_calls in calls.items():
+        name = threads.get(ident, f"worker {ident}")
+        yield f"Thread {name!r} has been in {', and inside that in '.join(open_calls)}:"
+        yield (
+            _stack(reversed(list(traceback.walk_stack(frames[ident]))))
+            if ident in frames
+            else "    (native code)"
+        )
+    main = threading.main_thread().ident
+    if main in frames and main not in calls and (calls or any(map(_is_open, registry.living()))):
+        yield "The main thread is at:"
+        yield _stack(reversed(list(traceback.walk_stack(frames[main]))))
+
+
+def _is_open(subject: object) -> bool:
+    return isinstance(subject, GraphState) and not subject.core.idle()
+
+
+def _stack(frames: Iterable[tuple[FrameType, int]]) -> str:
+    others = (pair for pair in frames if pair[0].f_code.co_filename != __file__)
+    lines = "".join(traceback.StackSummary.extract(others).format()).splitlines()
+    return "\n".join(f"  {line}" for line in lines) or "    (native code)"

@@ -1,0 +1,138 @@
+"""Adds a timeline's events up for each node."""
+
+import dataclasses
+import json
+
+from pytbbobs._tracing.timeline import Calls, Timeline
+
+
+@dataclasses.dataclass(eq=False)
+class NodeTotals:
+    """Those of one node, over all the graphs that were built alike."""
+
+    name: str
+    graph: int | None = None  # the first of them
+    label: str = ""  # within its graph
+    concurrency: int | None = None
+    calls: int = 0
+    busy: int = 0  # self time
+    most_queued: int = 0
+    drops: int = 0
+    arena: int = 0
+    role: str = ""
+    failures: int = 0
+    unmatched: int = 0
+    running: int = 0
+    occupied: int = 0  # with the nested time
+    backlogged: int = 0  # occupied while messages waited
+    off_cpu: int = 0
+    no_room: int = 0
+    longest: int = 0
+
+    def is_active(self) -> bool:
+        counts = self.calls, self.drops, self.most_queued, self.failures, self.unmatched
+        return any(counts) or self.running > 0
+
+
+class Totals:
+    def __init__(self, timeline: Timeline) -> None:
+        self.timeline, self._graphs = timeline, timeline.graphs
+        self.nodes: dict[int, NodeTotals] = {0: NodeTotals("tasks")}  # several ids may share one
+        self.spans: dict[int | None, int] = {}  # how long each graph and its like ran
+        self._graph_of: dict[int, int] = {}
+        self._extents: dict[int | None, tuple[int, int]] = {}
+        self._alike = self._add_graphs(merges=timeline.version > 1)
+        for calls in (timeline.calls, timeline.consumer, timeline.handed_over, timeline.running):
+            self._add_calls(calls, calls is timeline.running, calls is timeline.handed_over)
+        for _, start, end, node, *_ in timeline.no_room.rows():
+            self.of(node).no_room += end - start
+        for mark in timeline.depths:
+            totals = self.of(mark.node)
+            totals.most_queued = max(totals.most_queued, mark.value)
+        for mark in timeline.drops:
+            self.of(mark.node).drops += 1
+        for mark in timeline.failures:
+            self.of(mark.node).failures += 1
+        for graph, (first, last) in self._extents.items():
+            graph = None if graph is None else self._alike[graph]
+            self.spans[graph] = self.spans.get(graph, 0) + last - first
+        active = [node for node in dict.fromkeys(self.nodes.values()) if node.is_active()]
+        self._qualify_names(active)
+        self.active = sorted(active, key=lambda node: -node.busy)
+
+    def of(self, node: int) -> NodeTotals:
+        return self.nodes.get(node) or self.nodes.setdefault(node, NodeTotals(f"node {node}"))
+
+    def _add_graphs(self, merges: bool) -> list[int]:
+        """Gives, for each graph, the first that was built like it."""
+        first_of: dict[object, tuple[int, list[NodeTotals]]] = {}
+        alike = []
+        for number, graph in enumerate(self._graphs):
+            nodes = graph["nodes"]
+            settings = [(n["name"], n["kind"], n["concurrency"], n.get("role")) for n in nodes]
+            shape = [graph["name"], settings, graph["edges"], graph.get("max_in_flight")]
+            if (key := json.dumps(shape) if merges else number) not in first_of:
+                first_of[key] = (
+                    number,
+                    [
+                        NodeTotals(name, number, name, concurrency, role=role or "")
+                        for name, _, concurrency, role in settings
+                    ],
+                )
+            alike.append(first_of[key][0])
+            for node, totals in zip(nodes, first_of[key][1], strict=True):
+                self.nodes.update(dict.fromkeys(node["ids"], totals))
+                self._graph_of.update(dict.fromkeys(node["ids"], number))
+                totals.most_queued = max(totals.most_queued, held := node.get("held", 0))
+                totals.unmatched += held * (node["kind"] in ("join", "sequencer"))
+        return alike
+
+    def _add_calls(self, calls: Calls, running: bool, handed_over: bool) -> None:
+        sums: dict[int, list[int]] = {}
+        for _, start, end, node, arena, slot, _, queued, nested, off_cpu in calls.rows():
+            if (row := sums.get(node)) is None:
+                row = sums[node] = [0, 0, 0, 0, 0, 0, 0, start, end, arena, 0]
+            duration = end - start
+            row[0] += 1
+            row[1] += duration
+            if queued:
+                row[2] += duration
+                if queued > row[3]:
+                    row[3] = queued
+            if duration > row[4]:
+                row[4] = duration
+            if nested or off_cpu:
+                row[5] += nested
+                row[6] += off_cpu
+            if start < row[7]:
+                row[7] = start
+            if end > row[8]:
+                row[8] = end
+            row[9], row[10] = arena, slot
+        for node, row in sums.items():
+            count, occupied, backlogged, queued, longest, nested, off_cpu, first, last, *rest = row
+            totals = self.of(node)
+            if running:
+                totals.running += count
+            else:
+                # The items of an async source are counted where they enter the graph.
+                totals.calls += 0 if handed_over and not rest[1] and totals.calls else count
+                totals.longest = max(totals.longest, longest)
+            totals.occupied += occupied
+            totals.busy += occupied - nested
+            totals.backlogged += backlogged
+            totals.off_cpu += off_cpu
+            totals.most_queued = max(totals.most_queued, queued)
+            totals.arena = rest[0] or totals.arena
+            earlier = self._extents.get(graph := self._graph_of.get(node), (first, last))
+            self._extents[graph] = min(first, earlier[0]), max(last, earlier[1])
+
+    def _qualify_names(self, nodes: list[NodeTotals]) -> None:
+        """Names the graph too, where two that did something have a node of the same name."""
+        owners: dict[str, list[NodeTotals]] = {}
+        for node in nodes:
+            owners.setdefault(node.name, []).append(node)
+        for namesakes in owners.values():
+            for node in namesakes:
+                if len(namesakes) > 1 and node.graph is not None:
+                    node.name += f" ({self._graphs[node.graph]['name']} {node.graph + 1})"
