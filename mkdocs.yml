@@ -21,26 +21,37 @@ plugins:
             show_signature_annotations: true
             show_source: false
 nav:
-  - Getting started: index.md
-  - Arenas and constraints: arenas.md
-  - Placing work on NUMA nodes: placement.md
-  - Memory on NUMA nodes: memory.md
-  - Threads that stay: dedicated.md
-  - Limits on threads: limits.md
-  - Observers and pinning: observers.md
-  - Binding a graph to an arena: binding.md
-  - Task groups and isolation: isolation.md
-  - Parallel loops and tasks: algorithms.md
-  - The nodes: nodes.md
-  - Pipelines: pipelines.md
-  - Stages for real jobs: stages.md
-  - Running a stage in other processes: processes.md
-  - Serving requests: serving.md
-  - Other libraries: neighbours.md
-  - Native bodies: native.md
-  - Finding a bottleneck, or explaining a hang: tracing.md
-  - Performance: performance.md
-  - Promises and limits: promises.md
-  - Coming from C++ oneTBB: onetbb.md
-  - Architecture and contributing: architecture.md
-  - API reference: reference.md
+  - Start here:
+      - Getting started: index.md
+      - Concepts: concepts.md
+      - Choosing a tool: choosing.md
+  - How to:
+      - Move from ThreadPoolExecutor: executor.md
+      - Use every NUMA node: placement.md
+      - Put an array on a NUMA node: memory.md
+      - Keep urgent work on fast cores: latency.md
+      - Stop BLAS from oversubscribing: blas.md
+      - Find a bottleneck, or explain a hang: tracing.md
+      - Serve requests: serving.md
+      - Run a stage in other processes: processes.md
+      - Grow onto a Dask cluster: dask.md
+  - Describing the work:
+      - Pipelines: pipelines.md
+      - Stages for real jobs: stages.md
+      - Flow graphs: graphs.md
+      - The nodes: nodes.md
+      - Task groups and isolation: isolation.md
+      - Parallel loops and tasks: algorithms.md
+      - Native bodies: native.md
+  - Controlling the threads:
+      - Arenas and constraints: arenas.md
+      - Dedicated arenas: dedicated.md
+      - Observers and pinning: observers.md
+      - Limits on threads: limits.md
+  - Reference:
+      - Other libraries: neighbours.md
+      - Exit, Ctrl-C, fork and garbage: promises.md
+      - Performance: performance.md
+      - Coming from C++ oneTBB: onetbb.md
+      - Architecture and contributing: architecture.md
+      - API reference: reference.md
