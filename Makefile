@@ -7,7 +7,7 @@ EXITS ?= 100
 TAG := $(shell $(PYTHON) -c "import sys; print(sys.implementation.cache_tag + sys.abiflags)")
 PLACE := build/$(TAG)-$(FLAVOUR)
 BIN := $(PLACE)/venv/bin
-PIP := $(BIN)/python -m pip install --quiet
+PIP := $(BIN)/python -m pip install --quiet --no-compile
 CPP := $(shell find src/cpp -type f)
 
 DEFINES := -Ccmake.define.CMAKE_COMPILE_WARNING_AS_ERROR=$(if $(CI),ON,OFF)

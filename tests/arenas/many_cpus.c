@@ -31,7 +31,7 @@ int sched_getaffinity(pid_t thread, size_t bytes, cpu_set_t* mask) {
 }
 
 int sched_setaffinity(pid_t thread, size_t bytes, const cpu_set_t* mask) {
-    if (thread == 0) {
+    if (thread == 0 || thread == gettid()) {
         memset(own_mask, 0, sizeof own_mask);
         memcpy(own_mask, mask, bytes < sizeof own_mask ? bytes : sizeof own_mask);
         has_own_mask = 1;

@@ -471,3 +471,26 @@ def test_a_falsy_callable_counts_as_given():
 def test_a_pipeline_over_one_with_no_source_is_refused():
     with pytest.raises(TypeError, match="no source"):
         tbb.Pipeline(tbb.Pipeline().map(abs)).run()
+
+
+@pytest.mark.parametrize("how", ["async with", "async for", "as a source"])
+def test_every_kind_of_block_tells_resources_of_its_exception(how):
+    endings = []
+
+    class Transaction(contextlib.AbstractContextManager):
+        def __exit__(self, kind, *_):
+            endings.append(kind)
+
+    async def main():
+        async with tbb.Pipeline(range(10**9)).map(lambda *_: 0, 1, setup=Transaction) as pipeline:
+            if how == "async for":
+                async with contextlib.aclosing(aiter(pipeline)) as results:
+                    await anext(results)
+            else:
+                next(iter(pipeline if how == "async with" else tbb.Pipeline(pipeline).map(id)))
+            assert not endings
+            raise KeyError
+
+    with pytest.raises(KeyError):
+        asyncio.run(main())
+    assert endings == [KeyError]

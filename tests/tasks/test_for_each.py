@@ -1,5 +1,6 @@
 """parallel_for_each, parallel_invoke and ThreadSpecific."""
 
+import contextvars
 import functools
 import itertools
 import operator
@@ -121,3 +122,15 @@ def test_a_failing_factory_leaves_no_value():
     with pytest.raises(KeyError, match="missing") as raised:
         values.local()
     assert len(values) == 0 and raised.value.__context__ is None
+
+
+def test_the_iterator_has_a_context_of_its_own(arena):
+    variable, seen = contextvars.ContextVar("variable", default="outer"), set()
+
+    def items():
+        token = variable.set("inner")
+        yield from range(50)
+        variable.reset(token)
+
+    arena.execute(tbb.parallel_for_each, items(), lambda _: seen.add(variable.get()))
+    assert seen == {"outer"}

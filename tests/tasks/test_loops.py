@@ -282,3 +282,26 @@ async def coroutine(*_):
 def test_bad_arguments_are_named(call, error, text):
     with pytest.raises(error, match=text):
         call()
+
+
+@pytest.mark.parametrize("identity", [None, {"seen": []}])
+def test_a_scan_may_change_nested_totals_in_place(threads, identity):
+    def scan(part, total, is_final):
+        total = total or {"seen": []}
+        if not is_final:
+            visited_twice.set()
+        elif part.start == 0:
+            expect(visited_twice)
+        for index in part:
+            total["seen"].append(index)
+            assert not is_final or total["seen"] == list(range(index + 1))
+        return total
+
+    def combine(left, right):
+        if left and right:
+            left["seen"] += right["seen"]
+        return left or right
+
+    visited_twice = threading.Event()
+    total = tbb.TaskArena(4).execute(tbb.parallel_scan, range(256), identity, scan, combine)
+    assert total == {"seen": list(range(256))}

@@ -116,3 +116,17 @@ def test_what_a_batch_holds_is_queued(timeout):
         time.sleep(0.001)
     items.put(None)
     assert results() == [list(range(50))] and pipeline.stats()["gather"].queued == 0
+
+
+def test_a_dump_that_cannot_be_written_does_not_end_the_program():
+    result = script(
+        """
+        import io, signal
+        closed = io.StringIO()
+        closed.close()
+        tbb.dump_state_on(signal.SIGUSR1, closed)
+        signal.raise_signal(signal.SIGUSR1)
+        print("went on")
+        """
+    )
+    assert (result.stdout, result.stderr) == ("went on\n", "")

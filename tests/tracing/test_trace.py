@@ -4,9 +4,11 @@ import gzip
 import itertools
 import json
 import os
+import pickle
 import re
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from support import AWKWARD, FREE_THREADED, ROOT, Gate, collect, in_thread, on_worker, python
@@ -261,3 +263,35 @@ def test_the_command_runs_a_module_and_writes_although_a_call_is_stuck(tmp_path,
     assert sorted(os.listdir(tmp_path)) == ["job.py", "run.json"]
     assert row_of(tbb.Trace.load(tmp_path / "run.json"), "executor: stuck") == [0, 0, 0, 1]
     assert "no module" in python("-m", "pytbbobs", "trace", "-m", "absent", cwd=tmp_path).stderr
+
+
+def test_a_quiet_thread_does_not_cost_a_trace_its_last_events():
+    def burst(count):
+        tbb.TaskArena(1).execute(tbb.parallel_for, range(count), id, partitioner="simple")
+
+    with tbb.trace(max_events=5000, keep="last") as trace, ThreadPoolExecutor(1) as quiet:
+        quiet.submit(burst, 1).result()
+        burst(15_000)
+        quiet.submit(burst, 9).result()
+        burst(200)
+    assert row_of(trace, "parallel_for: id")[0] > 2000
+
+
+def test_a_trace_that_wrote_a_file_can_be_pickled(tmp_path):
+    with tbb.trace(tmp_path / "run.json") as trace:
+        tbb.parallel_invoke(int, str)
+    assert pickle.loads(pickle.dumps(trace)).summary() == trace.summary()
+    assert row_of(trace, "parallel_invoke: int")[0] == 1
+
+
+def test_the_command_writes_although_ctrl_c_ends_a_hung_exit(tmp_path):
+    (tmp_path / "hang.py").write_text(
+        "import os, signal, threading, pytbbobs as tbb\n"
+        "def stuck(_):\n"
+        "    exiting.wait(), os.kill(os.getpid(), signal.SIGINT), threading.Event().wait()\n"
+        "from pytbbobs._runtime import process\n"
+        "exiting, service = threading.Event(), tbb.Pipeline().map(stuck).serve()\n"
+        "service.submit(0), process.before_exit.append(exiting.set)\n"
+    )
+    python("-m", "pytbbobs", "trace", "-o", tmp_path / "run.json", tmp_path / "hang.py")
+    assert row_of(tbb.Trace.load(tmp_path / "run.json"), "stuck")[-1] == 1

@@ -60,16 +60,20 @@ struct ChunkOwner {
 };
 thread_local ChunkOwner chunk_owner;
 
-// Under the lock. It passes over those that threads are still filling.
+// Under the lock. It passes over those that threads are still filling. A chunk is as old as its
+// last event, since the trace is complete only from then.
 void drop_oldest_chunk() {
-    auto found = std::ranges::find_if(chunks.oldest_first, [](Chunk* c) { return c->owners == 1; });
-    if (found == chunks.oldest_first.end())
+    auto last_end = [](const Chunk* chunk) {
+        return chunk->owners == 1 ? chunk->events[chunk->used - 1].end : never;
+    };
+    auto found = std::ranges::min_element(chunks.oldest_first, {}, last_end);
+    if (found == chunks.oldest_first.end() || last_end(*found) == never)
         return;
     Chunk& chunk = **found;
     chunks.oldest_first.erase(found);
     chunks.events_left += std::ssize(chunk.events);
     missing += static_cast<std::int64_t>(chunk.used.load());
-    complete_from = std::max(complete_from.load(), chunk.events[chunk.used - 1].end);
+    complete_from = std::max(complete_from.load(), last_end(&chunk));
     chunk.release();
 }
 

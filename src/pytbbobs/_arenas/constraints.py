@@ -37,6 +37,14 @@ class Constraints:
     cpus: Iterable[int] | str | None = None
     os_numa_id: int = automatic
 
+    def __repr__(self) -> str:
+        """oneTBB's four fields, and the others if they are set."""
+        values = [(field, getattr(self, field.name)) for field in dataclasses.fields(self)]
+        shown = values[:4] + [
+            (field, value) for field, value in values[4:] if value != field.default
+        ]
+        return f"{type(self).__qualname__}({', '.join(f'{f.name}={v!r}' for f, v in shown)})"
+
     def __setattr__(self, name: str, value: Any) -> None:
         if name == "cpus":
             unset = value is None or (type(value) is int and value == automatic)

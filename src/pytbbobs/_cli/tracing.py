@@ -27,7 +27,7 @@ class TracedProgram:
             raise ImportError(f"no module is named {name!r}")
         self._trace = tbb.trace(out, max_events=max_events, keep=keep).__enter__()
         # Last of all, so that the program's threads and executors have finished.
-        process.before_exit.insert(0, self._write)
+        process.after_waiting_at_exit.append(self._write)
         if signal.getsignal(signal.SIGTERM) == signal.SIG_DFL:
             signal.signal(signal.SIGTERM, self._on_sigterm)
             # A child that is stuck outside Python would never run the handler.

@@ -396,11 +396,13 @@ class Pipeline(HasState, Generic[T]):
             run.raise_closing_failure()
 
     async def __aenter__(self) -> Self:
+        self._pytbbobs.enter_block()
         return self
 
     async def __aexit__(
         self, kind: object, exception: BaseException | None, traceback: object
     ) -> None:
+        self._pytbbobs.is_in_block = False
         run = self._pytbbobs.stop(exception)
         await run.wait_async(timeouts_after(exception))
         if exception is None:

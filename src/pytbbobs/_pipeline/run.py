@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from pytbbobs import _core
 from pytbbobs._arenas.constraints import Constraints
+from pytbbobs._arenas.state import ArenaState
 from pytbbobs._pipeline.assembly import Assembly
 from pytbbobs._pipeline.plan import Plan
 from pytbbobs._pipeline.stage import END, NOT_READY
@@ -46,7 +47,8 @@ class Run:
     """Nothing in the graph refers to this, so a finished run goes with its last reference."""
 
     _started = closed = _finished = False
-    graph_was_shown = is_in_block = was_left = False
+    graph_was_shown = is_in_block = False
+    has_ending = False  # it is known what the stages' resources are to be exited with
 
     def __init__(self, plan: Plan) -> None:
         self.plan = plan
@@ -94,15 +96,13 @@ class Run:
         return _core.iterate_results(self._around_results())
 
     def _around_results(self) -> Generator[tuple[_core.Consumer, _core.Graph], None, None]:
-        timeouts = IN_FULL
+        timeouts, was_left = IN_FULL, False
         try:
             self.start(None)
             yield self._consumer(), self._graph.core
             self._finish_or_raise()
         except GeneratorExit:
-            timeouts = AFTER_BREAK
-            # Only the end of the block can tell a setup's resources whether the loop's body raised.
-            self.was_left = self.is_in_block and bool(self._parts.arenas.with_setup)
+            timeouts, was_left = AFTER_BREAK, True
             raise
         except BaseException as exception:
             timeouts = self._timeouts_after_failure(exception)
@@ -110,11 +110,8 @@ class Run:
             raise
         finally:
             try:
-                if self.was_left:
-                    self.graph.cancel()
-                else:
-                    self.close()
-                    self.wait(timeouts)
+                self.close(was_left=was_left)
+                self.wait(timeouts)
                 if self._finished:
                     self.raise_closing_failure()
             finally:
@@ -136,7 +133,7 @@ class Run:
         from pytbbobs._runtime.loops import running_loop
 
         last, loop = self.segments[-1].output, running_loop()
-        ready, timeouts = loop.semaphore(0), AFTER_FAILURE
+        ready, timeouts, was_left = loop.semaphore(0), AFTER_FAILURE, False
 
         def wake() -> None:
             loop.call(ready.release)
@@ -158,6 +155,7 @@ class Run:
             if self._parts.arenas.with_setup:
                 timeouts = IN_FULL
         except GeneratorExit:
+            was_left = True
             raise
         except BaseException as exception:
             if isinstance(exception, Exception):
@@ -166,7 +164,7 @@ class Run:
             raise
         finally:
             try:
-                self.close()
+                self.close(was_left=was_left)
                 await self.wait_async(timeouts)
                 if self._finished:
                     self.raise_closing_failure()
@@ -183,18 +181,23 @@ class Run:
         if (exception := self.finish()) is not None:
             raise exception
 
-    def close(self, cause: BaseException | None = None) -> None:
+    def close(self, cause: BaseException | None = None, *, was_left: bool = False) -> None:
         """Every step is safe to repeat, since an interrupt can end this anywhere.
 
-        What the stages' `setup` made is exited with the first `cause`.
+        What the stages' `setup` made is exited with the first `cause`. A loop that `was_left`
+        cannot tell whether its body raised, so a `with` block around it gives the cause.
         """
-        if _core.stopped() or self._stopped.is_set():
+        if _core.stopped():
             return
         parts = self._parts
         with self._lock:
-            if not self.closed and parts.arenas.with_setup:
-                parts.ending.exception = cause
+            if not self.has_ending and not (was_left and self.is_in_block):
+                if parts.arenas.with_setup:
+                    parts.ending.exception = cause
+                self.has_ending = True
             self.closed = True
+            if self._stopped.is_set():
+                return self._end_threads()
         if not self._finished or not all(each.has_ended for each in parts.upstreams):
             self.graph.cancel()
         for segment in self.segments:
@@ -211,16 +214,23 @@ class Run:
         with self._lock:
             self._held.clear()
             self._parts.discard()
-            for arena in self._parts.arenas.private:
-                arena.end_threads()
+            self._end_threads()
             self._stopped.set()
+
+    def _ending_arenas(self) -> list[ArenaState]:
+        arenas = self._parts.arenas
+        return [each for each in arenas.private if self.has_ending or each not in arenas.with_setup]
+
+    def _end_threads(self) -> None:
+        for arena in self._ending_arenas():
+            arena.end_threads()
 
     def wait(self, timeouts: Timeouts) -> None:
         if _core.stopped() or self.is_own_thread():
             return
         parts, (for_stages, for_source) = self._parts, timeouts
         if self._stopped.wait(for_stages):
-            for arena in parts.arenas.private:
+            for arena in self._ending_arenas():
                 if not arena.is_own_thread():
                     _core.join_threads(
                         arena, for_stages if arena in parts.arenas.with_setup else 1.0

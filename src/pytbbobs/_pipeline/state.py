@@ -60,7 +60,7 @@ class PipelineState:
             run = self._run
             if not run or self._results or len(run.plan.stages) != len(plan.stages):
                 run = Run(plan)
-            run.is_in_block = self.is_in_block
+            run.is_in_block = any(member.is_in_block for member in members)
             results = read(run)
             for member in members:
                 member.set_run(run, results)
@@ -76,13 +76,14 @@ class PipelineState:
                 "new Pipeline"
             )
         if self._results and self._run:
-            if not (self._run.closed or self._run.was_left) and self._results() is not None:
+            if not self._run.closed and self._results() is not None:
                 raise RuntimeError(
                     "this pipeline has already been run, and that run has not ended: finish its "
                     "loop, or call close()"
                 )
+            was_left = self._run.closed and not self._run.has_ending
             self._run.close()
-            if self._run.was_left:
+            if was_left:
                 self._run.wait(AFTER_BREAK)
 
     def _can_run_again(self) -> bool:

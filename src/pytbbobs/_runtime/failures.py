@@ -68,4 +68,4 @@ def _report_all() -> None:
             failures.report_if_unseen()
 
 
-process.before_exit.insert(0, _report_all)  # after the executors have finished
+process.after_waiting_at_exit.append(_report_all)

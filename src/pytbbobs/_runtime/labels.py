@@ -29,6 +29,13 @@ def label(kind: str, owner: str, function: object = None) -> int:
     return _ids.setdefault(key, _core.new_trace_id())
 
 
+def end_tracing() -> None:
+    global tracing
+    tracing = False
+    if len(_ids) >= _MOST_OUTSIDE_A_TRACE:
+        _ids.clear()
+
+
 def call_as(label: int, function: Callable[..., object], /, *args: Any, **kwargs: Any) -> object:
     _core.rename_running_call(label)
     return function(*args, **kwargs)

@@ -11,6 +11,8 @@ from pytbbobs._runtime.signals import came_from_handler
 
 before_exit: list[Callable[[], None]] = []
 """Run last to first, while the scheduler still works."""
+after_waiting_at_exit: list[Callable[[], None]] = []
+"""Run after those, even if an interrupt has cut them short."""
 
 _installed = threading.local()
 
@@ -38,10 +40,17 @@ def report_failure_of(step: Callable[[], object]) -> None:
         _core.report(exception, "closing at exit")
 
 
+def _run_steps(steps: list[Callable[[], None]]) -> None:
+    while steps and not _core.stopped():
+        report_failure_of(steps.pop())
+
+
 def _shut_down() -> None:
     try:
-        while before_exit and not _core.stopped():
-            report_failure_of(before_exit.pop())
+        try:
+            _run_steps(before_exit)
+        finally:
+            _run_steps(after_waiting_at_exit)
     finally:
         _core.stop_for_exit()
 

@@ -47,6 +47,7 @@ def stop_remembering() -> list[dict[str, Any]]:
     """Describes everything that has been alive since the start."""
     global _deleted
     alive = living()
-    deleted, _deleted, labels.tracing = _deleted, None, False
+    deleted, _deleted, labelled = _deleted, None, labels.describe()
+    labels.end_tracing()
     described = [description for _, description in deleted.copy()] if deleted else []
-    return described + [subject.describe() for subject in alive] + labels.describe()
+    return described + [subject.describe() for subject in alive] + labelled

@@ -1,5 +1,6 @@
 """The algorithms that make a task of each call: parallel_for_each and parallel_invoke."""
 
+import contextvars
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Generic, Literal, TypeVar, overload
 
@@ -24,12 +25,15 @@ class _ForEach:
     def __init__(self, group: TaskGroup, body: Callable[..., object]) -> None:
         self._group, self._arena = group._pytbbobs, current_arena()
         self.body: Callable[..., object] | None = body  # until the loop has ended
+        # One for every read, so that a generator can reset a variable that it has set.
+        self._reading = contextvars.copy_context()
 
     def start(self, fn: Callable[..., object], *args: object) -> None:
         self._group.start_in(self._arena, fn, args, False)
 
     def read(self, items: Iterator[object], extra: tuple[object, ...]) -> None:
-        if (item := next(items, _END)) is not _END and (body := self.body) is not None:
+        item = self._reading.run(next, items, _END)
+        if item is not _END and (body := self.body) is not None:
             self.start(self.read, items, extra)
             body(item, *extra)
 

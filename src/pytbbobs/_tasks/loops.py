@@ -35,9 +35,17 @@ def _needs_copying(identity: object) -> bool:
         ) from error
 
 
-def _on_a_copy(combine: Callable[[T, T], T]) -> Callable[[T, T], T]:
+def _on_a_copy(combine: Callable[[T, T], T], identity: T) -> Callable[[T, T], T]:
     """A scan uses the left total again, so `combine` must not be the one to change it."""
-    return lambda left, right: combine(copy.copy(left), right)
+
+    def combine_copy(left: T, right: T) -> T:
+        try:
+            own = left if left is identity else copy.deepcopy(left)
+        except TypeError as error:
+            raise TypeError(f"a scan's totals are copied, and {left!r} cannot be") from error
+        return combine(own, right)
+
+    return combine_copy
 
 
 def _run(
@@ -58,7 +66,7 @@ def _run(
         native_combine = combine._pytbbobs.as_reduction_for(body)
     elif has_total:
         checks.function("combine" if scans else "reduction", combine)
-        combine = _on_a_copy(combine) if scans and copier else combine
+        combine = _on_a_copy(combine, identity) if scans else combine
     if not all(parts.ranges):
         return copier(identity) if copier else identity
     arena = current_arena()

@@ -1,5 +1,6 @@
 """Prints what every live graph is waiting for, with the stacks of the running calls."""
 
+import contextlib
 import signal
 import sys
 import threading
@@ -8,6 +9,7 @@ from collections.abc import Iterable, Iterator
 from types import FrameType
 from typing import TextIO
 
+import pytbbobs.flow  # noqa: F401  (before its modules, as _pipeline/__init__.py explains)
 from pytbbobs import _core
 from pytbbobs._runtime import formatting, labels, registry
 from pytbbobs._runtime.publishing import public
@@ -44,7 +46,13 @@ def dump_state_on(signum: int, file: TextIO | None = None) -> None:
 
     As with any handler in Python, only the main thread can set it, and runs it.
     """
-    signal.signal(signum, lambda number, frame: dump_state(file))
+
+    def handler(number: int, frame: object) -> None:
+        # In a forked child, or with the stream closed or in mid-write, the program must go on.
+        with contextlib.suppress(RuntimeError, OSError, ValueError):
+            dump_state(file)
+
+    signal.signal(signum, handler)
 
 
 def _graph(graph: GraphState) -> Iterator[str]:

@@ -137,9 +137,9 @@ def _timeline(about: Any) -> Timeline:
 
 
 def _add_events(timeline: Timeline, events: list[Any]) -> None:
-    by_kind: dict[tuple[str, str | None], list[Any]] = collections.defaultdict(list)
-    for kind, some in itertools.groupby(events, lambda event: (event["ph"], event.get("cat"))):
-        by_kind[kind] += some
+    by_kind: dict[tuple[str, Any], list[Any]] = collections.defaultdict(list)
+    for kind, in_a_row in itertools.groupby(events, lambda event: (event["ph"], event.get("cat"))):
+        by_kind[kind] += in_a_row
     for event in by_kind.pop(("M", None), []):
         if event["name"] == "thread_name":
             timeline.threads[int(event["tid"])] = str(event["args"]["name"])

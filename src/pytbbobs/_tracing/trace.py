@@ -46,6 +46,7 @@ class _TraceState:
                         chrome_format.write(
                             self.recorded, self._file, str(self.path).lower().endswith(".gz")
                         )
+                del self._file, self._open_file  # which could not be pickled
         finally:
             recording.discard(self)
 
