@@ -17,6 +17,7 @@ import nodes
 import overheads
 import pipelines
 import plots
+import reports
 from bodies import GIL
 
 import pytbbobs as tbb
@@ -40,6 +41,7 @@ SUITES = {
     "executor": overheads.executor_cases,
     "execute": overheads.execute_cases,
     "waiting": overheads.waiting_cases,
+    "reports": reports.cases,
     "growth": growth.time_cases,
     "shapes": growth.shape_cases,
     "memory": growth.memory_cases,

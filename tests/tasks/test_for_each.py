@@ -134,3 +134,9 @@ def test_the_iterator_has_a_context_of_its_own(arena):
 
     arena.execute(tbb.parallel_for_each, items(), lambda _: seen.add(variable.get()))
     assert seen == {"outer"}
+
+
+@pytest.mark.parametrize("loop", [tbb.parallel_for, tbb.parallel_for_each])
+def test_a_generator_function_is_refused_as_a_body(loop):
+    with pytest.raises(TypeError, match="nothing would run"):
+        loop(range(3), lambda item: (yield item))

@@ -49,6 +49,18 @@ def in_pool(workers):
         list(pool.map(slow, ITEMS))
 
 
+def in_two_phases(workers):
+    with tbb.ArenaExecutor(workers, "io") as pool:
+        list(pool.map(slow, range(6))), time.sleep(0.2), list(pool.map(slow, range(6)))
+
+
+def waiting_for_a_pool(workers):
+    with tbb.ArenaExecutor(workers, "io") as pool:
+        tbb.Pipeline(ITEMS).map(
+            lambda item: pool.submit(slow, item).result(), 16 if workers > 1 else 2
+        ).run()
+
+
 def limited_to(threads):
     with tbb.GlobalControl(threads):
         tbb.Pipeline(ITEMS, tbb.TaskArena(16, name="wide")).map(slow).run()
@@ -87,6 +99,10 @@ CASES = {
     "window": ("max_in_flight", "pipeline", "Raise max_in_flight",
                lambda: tbb.Pipeline(ITEMS, max_in_flight=1).map(slow, 16).run(), wide),
     "pool": ("bottleneck", "io: slow", "max_workers", lambda: in_pool(1), lambda: in_pool(16)),
+    "phases": ("bottleneck", "io: slow", "max_workers",
+               lambda: in_two_phases(1), lambda: in_two_phases(16)),
+    "inner work": ("bottleneck", "io: slow", "max_workers",
+                   lambda: waiting_for_a_pool(1), lambda: waiting_for_a_pool(16)),
     "control": ("thread limit", "wide", "GlobalControl",
                 lambda: limited_to(1), lambda: limited_to(16)),
 }  # fmt: skip

@@ -130,3 +130,21 @@ def test_a_dump_that_cannot_be_written_does_not_end_the_program():
         """
     )
     assert (result.stdout, result.stderr) == ("went on\n", "")
+
+
+def test_a_stuck_consumer_is_found_and_shown():
+    def consume_here():
+        for _ in tbb.Pipeline(range(3)).map(abs):
+            gate()
+
+    gate = Gate()
+    with tbb.trace() as trace:
+        finished = in_thread(consume_here)
+        expect(gate.entered)
+        time.sleep(0.3)  # so that a trace takes it for stuck
+        text = dumped()
+    gate.open(), finished()
+    assert "a pipeline's consumer, is at" in text and "in consume_here\n" in text
+    assert ("stuck", "results") in {(each.kind, each.subject) for each in trace.findings()}
+    with pytest.raises(TypeError, match="open text file"):
+        tbb.dump_state_on(10, "state.txt")

@@ -295,3 +295,10 @@ def test_the_command_writes_although_ctrl_c_ends_a_hung_exit(tmp_path):
     )
     python("-m", "pytbbobs", "trace", "-o", tmp_path / "run.json", tmp_path / "hang.py")
     assert row_of(tbb.Trace.load(tmp_path / "run.json"), "stuck")[-1] == 1
+
+
+def test_reading_an_iterable_is_not_the_bodys_time():
+    with tbb.trace() as trace:
+        tbb.parallel_for_each(map(nap, range(5)), abs)
+    assert row_of(trace, "parallel_for_each: abs")[0] == 5
+    assert row_of(trace, "parallel_for_each (reading)")[0] == 6

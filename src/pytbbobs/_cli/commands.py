@@ -62,9 +62,10 @@ def _report(path: Path, page: Path | None) -> None:
     trace = tbb.Trace.load(path)
     if page and page.exists() and page.samefile(path):
         raise ValueError(f"{path} is both the trace and the page")
-    print(trace.summary())
     if page:
         trace.save_html(page)
+    signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # as for `| head`
+    print(trace.summary())
 
 
 def main() -> None:

@@ -25,6 +25,8 @@ class TracedProgram:
                 raise ValueError(f"{name} is both the script and the output")
         elif not importlib.util.find_spec(name.partition(".")[0]):
             raise ImportError(f"no module is named {name!r}")
+        if out.suffix == ".py":
+            raise ValueError(f"the output {out} would be overwritten, and looks like a script")
         self._trace = tbb.trace(out, max_events=max_events, keep=keep).__enter__()
         # Last of all, so that the program's threads and executors have finished.
         process.after_waiting_at_exit.append(self._write)

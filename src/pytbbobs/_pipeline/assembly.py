@@ -1,6 +1,7 @@
 """Builds a plan's graph, and starts the threads and tasks that feed it."""
 
 import functools
+import threading
 from collections.abc import AsyncIterable, Iterable
 from typing import TYPE_CHECKING, Any
 
@@ -103,6 +104,7 @@ class Assembly:
 
     def start(self, consumers_loop: "Loop | None") -> None:
         plan, self.explanation.is_open = self._plan, True
+        self.explanation.consumer_thread = threading.get_ident()
         # A source that can be read in both ways is read as its consumer reads.
         as_async = [
             isinstance(source, AsyncIterable)

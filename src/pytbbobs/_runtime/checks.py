@@ -12,7 +12,7 @@ from types import BuiltinFunctionType, FrameType, FunctionType, MethodType
 from typing import Any
 
 # Importing inspect for these would add a fifth to our own import.
-CO_COROUTINE, CO_ASYNC_GENERATOR = 0x80, 0x200
+CO_GENERATOR, CO_COROUTINE, CO_ASYNC_GENERATOR = 0x20, 0x80, 0x200
 
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 
@@ -68,6 +68,15 @@ def function(name: str, value: object) -> None:
             f"{name} cannot be an `async def` function, since nothing would await it; only a "
             "Pipeline's stages can"
         )
+
+
+def loop_body(value: object) -> None:
+    """A loop drops what its body returns."""
+    function("body", value)
+    if type(value) is FunctionType and value.__code__.co_flags & (
+        CO_GENERATOR | CO_ASYNC_GENERATOR
+    ):
+        raise TypeError("body cannot be a generator function, since nothing would run its code")
 
 
 def text_or_none(name: str, value: object) -> None:

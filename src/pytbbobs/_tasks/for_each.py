@@ -27,25 +27,34 @@ class _ForEach:
         self.body: Callable[..., object] | None = body  # until the loop has ended
         # One for every read, so that a generator can reset a variable that it has set.
         self._reading = contextvars.copy_context()
+        self._reading_label = labels.label("group", "parallel_for_each (reading)")
 
     def start(self, fn: Callable[..., object], *args: object) -> None:
         self._group.start_in(self._arena, fn, args, False)
 
     def read(self, items: Iterator[object], extra: tuple[object, ...]) -> None:
+        _core.rename_running_call(self._reading_label)
         item = self._reading.run(next, items, _END)
         if item is not _END and (body := self.body) is not None:
             self.start(self.read, items, extra)
+            if labels.tracing:  # a task of its own, so that the read is timed apart
+                return self.start(body, item, *extra)
+            _core.rename_running_call(self._group.core.label)
             body(item, *extra)
 
 
 @public
 class Feeder(HasState, Generic[T]):
-    """Lets a body of `parallel_for_each` add items to its loop."""
+    """Lets a body add items to its loop. `parallel_for_each(..., feeder=True)` passes it in."""
 
     _pytbbobs: _ForEach
 
     def add(self, item: T) -> None:
-        """Has the body called on `item` too, before the loop returns."""
+        """Has the body called on `item` too, before the loop returns.
+
+        Raises:
+            RuntimeError: The loop has ended.
+        """
         loop = self._pytbbobs
         if (body := loop.body) is None:
             raise RuntimeError("this feeder's parallel_for_each has ended: add items in its body")
@@ -69,11 +78,14 @@ def parallel_for_each(
 ) -> None:
     """Calls `body(item)` for each item in parallel, in the caller's arena, and waits.
 
-    An item is read only when a thread is free to run it, and by that thread. With `feeder`, the
-    call is `body(item, feeder)`, and `feeder.add(item)` adds more. The first exception skips the
-    rest, and is raised here.
+    The first exception skips the rest, and is raised here.
+
+    Args:
+        iterable: An item is read only when a thread is free to run it, and by that thread.
+        body: Its result is discarded. To get results, use a `Pipeline`.
+        feeder: Makes the call `body(item, feeder)`, where `feeder.add(item)` adds more items.
     """
-    checks.function("body", body)
+    checks.loop_body(body)
     items, group = iter(iterable), group_for("parallel_for_each", body)
     loop, adder = _ForEach(group, body), Feeder[Any]() if feeder else None
     if adder:
@@ -104,6 +116,13 @@ def parallel_invoke(*functions: Callable[[], object]) -> tuple[object, ...]:
     """Calls the functions in parallel, in the caller's arena, and returns their results in order.
 
     The first exception skips those that have not started, and is raised here.
+
+    Args:
+        *functions: Each is called with no arguments.
+
+    Examples:
+        >>> tbb.parallel_invoke(lambda: min(3, 5), lambda: max(3, 5))
+        (3, 5)
     """
     for function in functions:
         checks.function("each argument of parallel_invoke", function)

@@ -42,7 +42,10 @@ def _on_a_copy(combine: Callable[[T, T], T], identity: T) -> Callable[[T, T], T]
         try:
             own = left if left is identity else copy.deepcopy(left)
         except TypeError as error:
-            raise TypeError(f"a scan's totals are copied, and {left!r} cannot be") from error
+            raise TypeError(
+                f"a scan's totals are copied, and {left!r} cannot be: use totals that "
+                "copy.deepcopy accepts"
+            ) from error
         return combine(own, right)
 
     return combine_copy
@@ -61,6 +64,8 @@ def _run(
         identity = body._pytbbobs.check_identity(identity) if has_total else None
     else:
         checks.function("scan" if scans else "body", body)
+        if not has_total:
+            checks.loop_body(body)
         copier = copy.deepcopy if has_total and _needs_copying(identity) else None
     if isinstance(combine, Native):
         native_combine = combine._pytbbobs.as_reduction_for(body)
@@ -73,7 +78,7 @@ def _run(
     if not native_body:
         parts = parts.for_python(arena.concurrency)
     totals: list[Any] = []
-    with group_for(algorithm.name, body) as group:
+    with group_for(algorithm.name.replace("deterministic_", ""), body) as group:
         state = group._pytbbobs
         state.core.run_loop(
             arena, state.fail, algorithm, *parts, body, native_body, takes_bounds,
@@ -90,11 +95,28 @@ def parallel_for(
     *,
     partitioner: Partitioner = "auto",
 ) -> None:
-    """Calls `body` on parts of the range in parallel, in the caller's arena, and waits.
+    """Calls `body` on parts of a range in parallel, in the caller's arena, and waits.
 
-    A tuple of up to three ranges is split into tiles, which are tuples too. A part of `grainsize`
-    or fewer is never split. The first exception skips the parts that have not started, and is
-    raised here. A native body gets each index, or a part's begin and end.
+    The first exception skips the parts that have not started, and is raised here.
+
+    Args:
+        indexes: A range, or a tuple of up to three for a grid.
+        body: Gets each part, which is a range, or for a grid a tuple of them. One from
+            `flow.native` gets each index, or a part's begin and end.
+        grainsize: A part of this many indexes or fewer is never split. For a grid, one number or
+            one for each range.
+        partitioner: How to split. "auto" makes enough parts to even out the load, "simple" halves
+            them until none is above `grainsize`, and "static" makes one for each slot of the arena.
+            An `AffinityPartitioner` suits a loop that is repeated.
+
+    Examples:
+        >>> squares = [0] * 4
+        >>> def fill(part):
+        ...     for i in part:
+        ...         squares[i] = i * i
+        >>> tbb.parallel_for(range(4), fill)
+        >>> squares
+        [0, 1, 4, 9]
     """
     parts = check_partitioning("parallel_for", indexes, grainsize, partitioner)
     _run(_Algorithm.parallel_for, parts, body)
@@ -111,12 +133,28 @@ def parallel_reduce(
     partitioner: Partitioner = "auto",
     deterministic: bool = False,
 ) -> T:
-    """Returns the total of the range, whose parts are added up in parallel.
+    """Returns the total of a range, whose parts are added up in parallel.
 
-    `body(part, value)` returns `value` with the part added. Each running total starts from a copy
-    of `identity`, and `reduction(left, right)` joins neighbours in order, so it need not commute.
-    With `deterministic`, the splits and joins depend only on the range and `grainsize`, or under
-    the "static" partitioner on the arena's size too.
+    `indexes`, `grainsize`, `partitioner` and a body's exceptions are as in `parallel_for`.
+
+    Args:
+        identity: The total of nothing, such as 0 for a sum. Each running total starts from a deep
+            copy of it.
+        body: `body(part, total)` returns `total` with the part added.
+        reduction: `reduction(left, right)` joins neighbouring totals in order, so it need not
+            commute.
+        deterministic: Makes the splits and joins depend only on the range and `grainsize`, or under
+            the "static" partitioner on the arena's size too, so that a sum of floats is the same on
+            every run. Choose a `grainsize` with it: the default makes a call for each index.
+
+    Raises:
+        TypeError: `identity` cannot be copied.
+        ValueError: `deterministic` is given with an `AffinityPartitioner`.
+
+    Examples:
+        >>> import operator
+        >>> tbb.parallel_reduce(range(101), 0, lambda part, total: total + sum(part), operator.add)
+        5050
     """
     parts = check_partitioning("parallel_reduce", indexes, grainsize, partitioner)
     algorithm = _Algorithm.parallel_reduce
@@ -136,9 +174,30 @@ def parallel_scan(
 ) -> T:
     """Computes running totals in parallel, and returns the last.
 
-    `scan(part, value, is_final)` returns `value` with the part added. Each index is in exactly one
-    call with `is_final`, whose `value` is the total of all before the part; only that call should
-    store results. `combine(left, right)` joins two totals in order.
+    `grainsize` and a body's exceptions are as in `parallel_for`.
+
+    Args:
+        indexes: One range, and not a grid.
+        identity: As in `parallel_reduce`.
+        scan: `scan(part, total, is_final)` returns `total` with the part added. It may see an index
+            twice, but exactly once with `is_final`, when `total` is that of all before the part.
+            Store results only in that call.
+        combine: `combine(left, right)` joins two totals in order.
+
+    Raises:
+        TypeError: `identity` or a total cannot be copied.
+
+    Examples:
+        >>> import operator
+        >>> sums = [0] * 5
+        >>> def scan(part, total, is_final):
+        ...     for i in part:
+        ...         total += i
+        ...         if is_final:
+        ...             sums[i] = total
+        ...     return total
+        >>> tbb.parallel_scan(range(5), 0, scan, operator.add), sums
+        (10, [0, 1, 3, 6, 10])
     """
     if not isinstance(indexes, range):
         raise TypeError(f"parallel_scan takes a range, not {indexes!r}")

@@ -35,7 +35,8 @@ def dump_state(file: TextIO | None = None) -> None:
         for node in each.get("nodes", ())
         for key in node["ids"]
     }
-    lines += _threads(names)
+    runs = [each.pipeline for each in subjects if isinstance(each, GraphState) and each.pipeline]
+    lines += _threads(names, {run.consumer_thread for run in runs if run.consumer_busy_since()})
     text = "\n".join(lines) or "No graph has unfinished work, and no call is running."
     print(text, file=file or sys.stderr, flush=True)
 
@@ -46,6 +47,8 @@ def dump_state_on(signum: int, file: TextIO | None = None) -> None:
 
     As with any handler in Python, only the main thread can set it, and runs it.
     """
+    if file is not None and not hasattr(file, "write"):
+        raise TypeError(f"file must be an open text file or None, not {file!r}")
 
     def handler(number: int, frame: object) -> None:
         # In a forked child, or with the stream closed or in mid-write, the program must go on.
@@ -92,7 +95,7 @@ def _graph(graph: GraphState) -> Iterator[str]:
     yield ""
 
 
-def _threads(names: dict[int, str]) -> Iterator[str]:
+def _threads(names: dict[int, str], consumers: set[int]) -> Iterator[str]:
     """The oldest call comes first. The main thread is shown too, as it is most often the waiter."""
     running, frames, now = _core.running_calls(), sys._current_frames(), _core.ticks()
     threads = {thread.ident: thread.name for thread in threading.enumerate()}
@@ -109,6 +112,9 @@ def _threads(names: dict[int, str]) -> Iterator[str]:
             else "    (native code)"
         )
     main = threading.main_thread().ident
+    for ident in (consumers & frames.keys()) - {main, *calls}:
+        yield f"Thread {threads.get(ident, ident)!r}, a pipeline's consumer, is at:"
+        yield _stack(reversed(list(traceback.walk_stack(frames[ident]))))
     if main in frames and main not in calls and (calls or any(map(_is_open, registry.living()))):
         yield "The main thread is at:"
         yield _stack(reversed(list(traceback.walk_stack(frames[main]))))

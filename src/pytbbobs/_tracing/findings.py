@@ -32,7 +32,7 @@ def _stuck_calls(totals: Totals) -> Iterator[tuple[NodeTotals, Finding]]:
                 "stuck",
                 node.name,
                 f"A call of {node.name!r} was still running when the trace ended.",
-                f"{len(times):,} had been running for up to {duration(max(times))}. "
+                f"Calls running: {len(times):,}, the oldest for {duration(max(times))}. "
                 f"{finished if node.calls else 'None of its calls finished.'}",
                 "Call dump_state() while it hangs, to see its stack, and give what it waits for a "
                 "timeout.",
@@ -49,7 +49,8 @@ def _failures(totals: Totals) -> Iterator[Finding]:
                 node.name,
                 f"Node {node.name!r} raised exceptions.",
                 f"{node.failures:,} of its calls failed.",
-                "Look at what its on_error, its errors port or its futures were given.",
+                "A trace does not hold the exceptions. Log them where the program gets them: in "
+                "on_error, at an errors port, from a future, or around the wait.",
             )
 
 
@@ -187,7 +188,7 @@ def _drops(totals: Totals) -> Iterator[Finding]:
 
 def find(totals: Totals) -> list[Finding]:
     stuck, gil = dict(_stuck_calls(totals)), list(_gil(totals))
-    return [
+    found = [
         *stuck.values(),
         *throughput.limits(totals, bool(gil), {node.graph for node in stuck}),
         *_growing_queues(totals),
@@ -198,3 +199,7 @@ def find(totals: Totals) -> list[Finding]:
         *_drops(totals),
         *_unmatched(totals),
     ]
+    if totals.timeline.version == 1:
+        return found
+    # Each run of a pipeline may have made an arena of the same name.
+    return list({finding.problem: finding for finding in found}.values())

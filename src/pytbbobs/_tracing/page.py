@@ -68,7 +68,7 @@ def _caption(node: NodeTotals) -> str:
     return ", ".join(parts + [f"{count:,} {word}" for word, count in counts.items() if count])
 
 
-def _graphs(totals: Totals, numbers: dict[NodeTotals, int]) -> str:
+def _graphs(totals: Totals, numbers: dict[NodeTotals, int], limiting: set[str]) -> str:
     members: dict[int, list[NodeTotals]] = {}
     for node in totals.active:
         if node.graph is not None and totals.timeline.graphs[node.graph]["edges"]:
@@ -81,7 +81,12 @@ def _graphs(totals: Totals, numbers: dict[NodeTotals, int]) -> str:
             picture = f"<p>With {len(graph['nodes']):,} nodes, it is too large to draw.</p>"
         else:
             captions = {node.label: _caption(node) for node in nodes}
-            classes = {n.label: f"n{numbers[n]}" + " faulty" * _has_faults(n) for n in nodes}
+            classes = {
+                n.label: f"n{numbers[n]}"
+                + " faulty" * _has_faults(n)
+                + " limit" * (n.name in limiting)
+                for n in nodes
+            }
             svg = _drawing.to_svg(_drawing.to_dot(graph, captions, classes))
             picture = svg or _drawing.to_html_list(graph)
         caption = f"<figcaption>{_escape(graph['name'])}</figcaption>"
@@ -114,10 +119,12 @@ def _finding(finding: Finding) -> str:
 def render(totals: Totals) -> str:
     files = importlib.resources.files(__package__)
     numbers = {node: number for number, node in enumerate(totals.active)}
+    found = findings.find(totals)
+    limiting = {finding.subject for finding in found if finding.gain is not None}
     return string.Template((files / "page.html").read_text("utf-8")).substitute(
         overview=_escape(" ".join(summary.overview(totals))),
-        findings="".join(map(_finding, findings.find(totals))) or "<p>No findings.</p>",
-        graphs=_graphs(totals, numbers),
+        findings="".join(map(_finding, found)) or "<p>No findings.</p>",
+        graphs=_graphs(totals, numbers, limiting),
         table=_table(totals),
         data=_data(totals, numbers),
         script="".join((files / name).read_text("utf-8") for name in ("lanes.js", "timeline.js")),

@@ -16,8 +16,9 @@ _REMEDIES = {
     "": "Raise its concurrency. If it must stay serial, as a source must, move some of its work "
     "to a parallel stage.",
     "stage": "Raise its concurrency.",
-    "async": "Raise its concurrency.",
-    "executor": "Give its executor more workers, and raise the stage's concurrency to match.",
+    "async": "Raise its concurrency, and check that it awaits: a call that blocks holds up the "
+    "whole event loop.",
+    "executor": "Raise its concurrency, and give its executor more workers if it has fewer.",
     "in order": "It runs one call at a time, so move the work that needs no order to a stage "
     "before it, or give it batches.",
     "apply": "One thread runs it, so move its work on single items to a map stage.",
@@ -25,7 +26,7 @@ _REMEDIES = {
     "list, so that the work is done in its parallel calls.",
     "batch": "Pass fewer and larger items.",
     "source": "One thread reads it. Have it yield only what names the work, such as a path, and "
-    "do the rest in a map stage; or read several sources with Pipeline.merge.",
+    "do the rest in a map stage; or split it into more sources for Pipeline.merge.",
     "consumer": "Move the loop's work to a last stage, with in_order=True only if it needs the "
     "order.",
 }
@@ -33,13 +34,14 @@ _MORE_THREADS = {
     "stage": "Give it a concurrency above {}, which gets it threads of its own.",
     "pool": "Raise max_workers above {}.",
 }
-_MORE_SLOTS = "Run it in a dedicated arena with more than {} slots."
+_MORE_SLOTS = "Run it in a dedicated arena with a max_concurrency above {}."
 
 
-def limits(totals: Totals, gil_is_contended: bool, stuck: set[int | None]) -> Iterator[Finding]:
+def limits(totals: Totals, gil_is_contended: bool, stuck: set[int | None]) -> list[Finding]:
     graphs: dict[int | None, list[NodeTotals]] = {}
     for node in totals.active:
         graphs.setdefault(node.graph, []).append(node)
+    found: list[Finding] = []
     for graph, nodes in graphs.items():
         if (span := totals.spans.get(graph, 0)) > WORTH_JUDGING and graph not in stuck:
             run = _Run(totals, nodes, span)
@@ -47,8 +49,10 @@ def limits(totals: Totals, gil_is_contended: bool, stuck: set[int | None]) -> It
                 finding = run.node_at_its_limit()
             else:
                 finding = run.limit(gil_is_contended)
-            if finding:
-                yield finding
+            found += [finding] if finding else []
+    # A stage that only waits for inner work is held back by whatever limits that.
+    waiting = {node.name for node in totals.active if node.busy < 0.25 * node.occupied}
+    return [finding for finding in found if finding.subject not in waiting] or found
 
 
 class _Run:
@@ -86,6 +90,10 @@ class _Run:
         """As opposed to that of its arena's threads."""
         if node.calls <= 1:
             return False
+        if node.role in ("stage", *_WITHOUT_THREAD) and (
+            not node.most_queued or node.calls <= (node.concurrency or 0)
+        ):
+            return False  # no item waited for it
         if node.role in _WITH_OWN_THREAD + _WITHOUT_THREAD or node.role == "in order":
             return True
         return 0 < (node.concurrency or 0) < self._threads(node)
@@ -94,7 +102,7 @@ class _Run:
         """Until the next limit is met, or the `share` of the time that this one takes is gone."""
         others = (self._load(node) for node in self._nodes if node not in limiting)
         gain = 1 / max(1 - share, 1 / _HIGHEST_GAIN, *others)
-        if limiting and not any(node.role in _WITHOUT_THREAD for node in limiting):
+        if limiting and all(node.is_on_threads for node in limiting):
             computing = sum(node.busy - node.off_cpu for node in limiting)
             gain = min(gain, len(self._timeline.cpus) * self._span / max(computing, 1))
         return round(max(1.0, gain), 1)
@@ -107,14 +115,18 @@ class _Run:
         subject = f"At concurrency {node.concurrency} it"
         if node.role in ("source", "consumer"):
             kind, problem, subject = node.role, f"The {node.role} limits throughput.", "It"
+        is_new = self._timeline.version > 1
+        equals = [n for n in self._nodes if is_new and n is not node and self._load(n) > 0.9 * load]
+        also = f" These are as busy, and need the same: {[n.name for n in equals]}." * bool(equals)
+        time = node.busy if node.role in _WITH_OWN_THREAD else node.occupied
         return Finding(
             kind,
             node.name,
             problem,
             f"{subject} was busy {load:.0%} of the {duration(self._span)} that its graph ran, "
-            f"{duration(node.busy / node.calls)} a call.",
-            _REMEDIES.get(node.role, _REMEDIES[""]),
-            self._gain(load, node) if self._timeline.version > 1 else None,
+            f"{duration(time / node.calls)} a call.",
+            _REMEDIES.get(node.role, _REMEDIES[""]) + also,
+            self._gain(load, node, *equals) if is_new else None,
         )
 
     def _saturated_arenas(self) -> Iterator[list[NodeTotals]]:
@@ -134,14 +146,14 @@ class _Run:
         if arena is None or sum(node.calls for node in nodes) <= threads:
             return None
         evidence = (
-            f"Its {threads} threads were busy {busy / (threads * self._span):.0%} of the "
+            f"Its threads ({threads}) were busy {busy / (threads * self._span):.0%} of the "
             f"{duration(self._span)}, and asleep in a call for {asleep / busy:.0%} of that."
         )
         if arena["thread_limit"] < arena["concurrency"] and (sleeps or threads < cpus):
             return Finding(
                 "thread limit",
                 arena["name"],
-                f"A limit of {threads} threads holds arena {arena['name']!r} back.",
+                f"A thread limit of {threads} holds arena {arena['name']!r} back.",
                 f"{evidence} It has {arena['concurrency']} slots.",
                 f"Raise max_allowed_parallelism to {arena['concurrency'] + arena['dedicated']} "
                 "with GlobalControl, or lift the limit that `python -m pytbbobs info` names.",
@@ -173,8 +185,12 @@ class _Run:
             return node.backlogged / ((node.concurrency or 1) * self._span)
 
         stages = (node for node in self._nodes if node.role not in _WITH_OWN_THREAD)
-        node = max(filter(self._has_own_limit, stages), key=share, default=None)
+        limited = list(filter(self._has_own_limit, stages))
+        node = max(limited, key=share, default=None)
         if node is None or share(node) < _BACKLOGGED:
+            return None
+        # After a slow item has let a full window go, a backlog is the window's doing.
+        if self._without_room() - sum(map(share, limited)) > share(node):
             return None
         return Finding(
             "bottleneck",
@@ -187,8 +203,11 @@ class _Run:
             self._gain(share(node), node),
         )
 
+    def _without_room(self) -> float:
+        return max(node.no_room for node in self._nodes) / self._span
+
     def _small_window(self) -> Finding | None:
-        share = max(node.no_room for node in self._nodes) / self._span
+        share = self._without_room()
         if share < 0.5 or (graph := self._nodes[0].graph) is None:
             return None
         description = self._timeline.graphs[graph]

@@ -4,10 +4,11 @@ const [canvas, pointed, find, grouping, legend] =
 const context = canvas.getContext("2d");
 const ROW = 24, AXIS = 22, MOST_IN_LEGEND = 300;
 
-// Neighbours in the table are far apart in hue, and every eighth has another lightness.
-const colours = data.nodes.map((_, i) => `hsl(${(212 + 137.508 * i) % 360} 62% ${[50, 68, 38][(i >> 3) % 3]}%)`);
+// Neighbours in the table are far apart in hue, and every eighth has another lightness. Red is
+// left for faults.
+const colours = data.nodes.map((_, i) => `hsl(${30 + (182 + 107 * i) % 280.5} 62% ${[50, 68, 38][(i >> 3) % 3]}%)`);
 const lanesBy = {};
-let lanes, from = 0, to = data.duration || 1, isShown = data.nodes.map(() => true);
+let lanes, from = data.recorded?.[0] ?? 0, to = data.duration || 1, isShown = data.nodes.map(() => true);
 let chosenLane = -1, chosenPiece = null, dragFrom = null, dragTo = null;
 
 const labelWidth = () => Math.min(190, Math.round(canvas.clientWidth * 0.3));
@@ -221,3 +222,7 @@ grouping.onchange = () => {
 grouping.onchange();
 addEventListener("resize", draw);
 matchMedia("(prefers-color-scheme: dark)").onchange = draw;
+for (const limit of document.querySelectorAll("svg .limit")) {
+  const frame = limit.closest(".scrolls"), [inner, outer] = [limit, frame].map(each => each.getBoundingClientRect());
+  frame.scrollBy(inner.x - outer.x - outer.width / 2, inner.y - outer.y - outer.height / 2);
+}

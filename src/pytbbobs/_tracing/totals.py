@@ -1,9 +1,13 @@
 """Adds a timeline's events up for each node."""
 
 import dataclasses
+import itertools
 import json
 
+from pytbbobs._tracing.finding import WORTH_JUDGING
 from pytbbobs._tracing.timeline import Calls, Timeline
+
+_LEAST_IN_A_PHASE = 5  # single calls now and then are a pool that keeps up
 
 
 @dataclasses.dataclass(eq=False)
@@ -28,6 +32,7 @@ class NodeTotals:
     off_cpu: int = 0
     no_room: int = 0
     longest: int = 0
+    is_on_threads: bool = False  # so that its time off the CPU is known
 
     def is_active(self) -> bool:
         counts = self.calls, self.drops, self.most_queued, self.failures, self.unmatched
@@ -44,6 +49,8 @@ class Totals:
         self._alike = self._add_graphs(merges=timeline.version > 1)
         for calls in (timeline.calls, timeline.consumer, timeline.handed_over, timeline.running):
             self._add_calls(calls, calls is timeline.running, calls is timeline.handed_over)
+        for node in set(timeline.calls.node) - set(timeline.handed_over.node):
+            self.of(node).is_on_threads = True
         for _, start, end, node, *_ in timeline.no_room.rows():
             self.of(node).no_room += end - start
         for mark in timeline.depths:
@@ -53,7 +60,9 @@ class Totals:
             self.of(mark.node).drops += 1
         for mark in timeline.failures:
             self.of(mark.node).failures += 1
+        pauses = self._pauses()
         for graph, (first, last) in self._extents.items():
+            last -= pauses.get(graph, 0)
             graph = None if graph is None else self._alike[graph]
             self.spans[graph] = self.spans.get(graph, 0) + last - first
         active = [node for node in dict.fromkeys(self.nodes.values()) if node.is_active()]
@@ -126,6 +135,22 @@ class Totals:
             totals.arena = rest[0] or totals.arena
             earlier = self._extents.get(graph := self._graph_of.get(node), (first, last))
             self._extents[graph] = min(first, earlier[0]), max(last, earlier[1])
+
+    def _pauses(self) -> dict[int | None, int]:
+        """A pool or loop is used in phases, and the time between two is no part of its run."""
+        phased = {key for key, node in self.nodes.items() if node.role in ("pool", "group")}
+        calls, pauses = self.timeline.calls, dict[int | None, int]()
+        chosen = map(phased.__contains__, calls.node)
+        rows = itertools.compress(zip(calls.start, calls.end, calls.node, strict=True), chosen)
+        phases: dict[int, tuple[int, int]] = {}  # each graph's latest: its end, and its calls
+        for start, end, node in sorted(rows) if phased else ():
+            last, count = phases.get(graph := self._graph_of[node], (start, 0))
+            if start - last > WORTH_JUDGING:
+                if count >= _LEAST_IN_A_PHASE:
+                    pauses[graph] = pauses.get(graph, 0) + start - last
+                count = 0
+            phases[graph] = max(last, end), count + 1
+        return pauses
 
     def _qualify_names(self, nodes: list[NodeTotals]) -> None:
         """Names the graph too, where two that did something have a node of the same name."""

@@ -53,7 +53,9 @@ class _TraceState:
     @property
     def timeline(self) -> Timeline:
         if self.recorded is None:
-            raise RuntimeError("a trace can be read once its `with` block has ended")
+            raise RuntimeError(
+                "a trace can be read once its `with` block has ended; Trace.load() opens a file"
+            )
         return self.recorded
 
     @functools.cached_property

@@ -32,7 +32,9 @@ class PipelineRun(Protocol):
 
     max_in_flight: int
     is_open: bool
+    consumer_thread: int
 
+    def consumer_busy_since(self) -> int: ...
     def waits_for(self) -> str: ...
     def awaiting_frames(self) -> Iterator[tuple[str, list[FrameType]]]: ...
 
@@ -197,10 +199,13 @@ class GraphState:
         return Stats(node.stats(running) for node in list(self.nodes.values()) if node.cores)
 
     def describe(self) -> dict[str, Any]:
+        nodes = [node.describe() for node in list(self.nodes.values()) if node.cores]
+        if self.pipeline and (since := self.pipeline.consumer_busy_since()) > 0:
+            nodes[-1]["open_calls"].append(since)
         return {
             "type": "graph",
             "name": self.public.name or "graph",
-            "nodes": [node.describe() for node in list(self.nodes.values()) if node.cores],
+            "nodes": nodes,
             "edges": list(self.edges.values()),
             "max_in_flight": self.pipeline.max_in_flight if self.pipeline else None,
         }
