@@ -1,4 +1,12 @@
-"""oneTBB's task arenas, scheduler observers and flow graphs, for Python."""
+"""oneTBB's task arenas, scheduler observers and flow graphs, for Python.
+
+Start with `Pipeline` to pass items through parallel stages, `ArenaExecutor` in place of a
+ThreadPoolExecutor, or `flow.Graph` for work that forks and joins. A `TaskArena` says how many
+threads run the work, and on which CPUs. A *body* is a function of yours that the library calls.
+
+An argument of the wrong type raises TypeError, and one out of range ValueError. The examples assume
+`import pytbbobs as tbb` and `from pytbbobs import flow`.
+"""
 
 # isort: off
 from pytbbobs._runtime import loader as _loader  # noqa: F401

@@ -29,13 +29,18 @@ class _PluginState:
 
 
 class ArenaPlugin(HasState, WorkerPlugin):
-    """Give it to `client.register_plugin`. Each worker gets an arena with a slot for each thread.
+    """Runs each Dask worker's tasks in an arena, with a slot for each of its threads.
+
+    Give it to `client.register_plugin`.
 
     Args:
-        constraints: For every worker, or a function that takes the worker and returns its own.
-            They are checked on the worker's machine.
+        constraints: The CPUs for every Dask worker, or a function that takes the worker and returns
+            its own. They are checked on the worker's machine.
         observers: Each takes the arena and returns an observer, as an observer class does. It is
             called again for each arena that is added because seceded tasks hold the slots.
+
+    Attributes:
+        name: What to give to `client.unregister_worker_plugin`.
     """
 
     name = "pytbbobs-arena"
@@ -58,7 +63,7 @@ class ArenaPlugin(HasState, WorkerPlugin):
         self.__dict__.update(fields)
 
     def setup(self, worker: Any) -> None:
-        """Called by Dask on each worker."""
+        """Called by Dask on each `worker`, whose default executor it replaces."""
         constraints = self._pytbbobs.constraints
         wanted = constraints(worker) if callable(constraints) else constraints
         threads = worker.state.nthreads
@@ -73,7 +78,7 @@ class ArenaPlugin(HasState, WorkerPlugin):
         worker.executors["default"] = pool
 
     async def teardown(self, worker: Any) -> None:
-        """Called by Dask when the plugin is removed or the worker closes."""
+        """Called by Dask when the plugin is removed or `worker` closes. Restores its executor."""
         if installed := self._pytbbobs.installed.pop(id(worker), None):
             worker.executors["default"] = installed.replaced
             observers = installed.pool.retire()

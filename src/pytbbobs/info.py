@@ -1,4 +1,4 @@
-"""The machine, as oneTBB sees it through the process's CPU mask."""
+"""The NUMA nodes, core types and CPUs that this process may use."""
 
 from pytbbobs._arenas import placement as _placement
 from pytbbobs._arenas.constraints import Constraints
@@ -9,17 +9,32 @@ Cpu.__module__ = Topology.__module__ = __name__
 
 
 def numa_nodes() -> list[int]:
-    """The valid values of `numa_id`; `[-1]` if tbbbind is missing."""
+    """The valid values of `Constraints.numa_id`, one for each NUMA node that the process may use.
+
+    A NUMA node is a group of CPUs with the memory that is nearest to them. The list is `[-1]` if
+    oneTBB could not load tbbbind, the library with which it reads the machine's layout.
+    """
     return _placement.numa_nodes()
 
 
 def core_types() -> list[int]:
-    """The valid values of `core_type`, slowest first; `[-1]` if cores cannot be told apart."""
+    """The valid values of `Constraints.core_type`, slowest first.
+
+    Some processors have both fast and economical cores, and each kind is a core type. The list is
+    `[-1]` if cores cannot be told apart.
+    """
     return _placement.core_types()
 
 
 def default_concurrency(constraints: Constraints | int | None = None) -> int:
-    """The concurrency of an arena with these constraints, or on this NUMA node."""
+    """The number of slots that an arena would have, and so how many threads could work in it.
+
+    Args:
+        constraints: The arena's, or just a `numa_id`. By default it has none.
+
+    Raises:
+        ValueError: The constraints do not fit this machine.
+    """
     if constraints is None:
         constraints = Constraints()
     elif not isinstance(constraints, Constraints):
@@ -28,8 +43,11 @@ def default_concurrency(constraints: Constraints | int | None = None) -> int:
 
 
 def topology() -> Topology:
-    """The CPUs that the process may use, with their cores, caches and nodes. Prints as a table.
+    """The CPUs that the process may use, with their cores, caches and NUMA nodes.
 
-    Raises ImportError if hwloc, which comes with the `tbb` package, is missing.
+    The result prints as a table.
+
+    Raises:
+        ImportError: The hwloc library, which comes with the `tbb` package, is missing.
     """
     return Topology()

@@ -25,21 +25,29 @@ _WHY_REFUSED = {
     errno.ENOSYS: "the kernel has no NUMA support, or a sandbox hides it",
     errno.EPERM: "a seccomp filter forbids it. Docker's forbids move_pages, and mbind and "
     "get_mempolicy too without CAP_SYS_NICE: run the container with a profile that allows them",
-    errno.ENOMEM: "the node is full, or the process has reached vm.max_map_count",
+    errno.ENOMEM: "the NUMA node is full, or the process has reached vm.max_map_count",
     errno.EINVAL: "the buffer starts or ends inside a hugetlbfs page, or is a device's memory",
 }
 _WHY_NOT_MOVED = {
     errno.EACCES: "they are mapped more than once, as after a fork or in shared memory",
-    errno.ENOMEM: "the node is full",
+    errno.ENOMEM: "the NUMA node is full",
     errno.EBUSY: "the kernel or a device is using them, as for I/O",
 }
 _ABSENT = (errno.ENOENT, errno.EFAULT)
 
 
 def allocate(nbytes: int, where: TaskArena | Constraints) -> memoryview:
-    """A writable buffer of zeros, for `np.frombuffer`, on the NUMA node of `where`'s CPUs.
+    """Returns a writable buffer of zeros, for `np.frombuffer`, in the memory nearest to some CPUs.
 
-    On several nodes it is interleaved. A page takes up memory once any thread has written to it.
+    A page takes up memory once any thread has written to it.
+
+    Args:
+        nbytes: The buffer's size.
+        where: Stands for the NUMA node of its CPUs. If they are on several, the pages are
+            interleaved: they go to each in turn.
+
+    Raises:
+        OSError: The kernel refused, or the process may not use that NUMA node's memory.
     """
     nbytes = checks.within("nbytes", nbytes, 0, sys.maxsize)
     with _explaining_refusals():
@@ -52,10 +60,18 @@ def allocate(nbytes: int, where: TaskArena | Constraints) -> memoryview:
 
 
 def move(buffer: object, where: TaskArena | Constraints) -> None:
-    """Moves a buffer's pages to the NUMA node of `where`'s CPUs, or interleaves them on several.
+    """Moves a buffer's pages to the memory nearest to some CPUs.
 
-    Its contents and address stay the same, so other threads may go on using it. Pages that
-    have not been written yet go there when they are. Raises OSError if some could not be moved.
+    Its contents and address stay the same, so other threads may go on using it. Pages that have not
+    been written yet go there when they are.
+
+    Args:
+        buffer: A NumPy array, `bytearray`, `mmap` or any other buffer, even a read-only one.
+        where: As in `allocate`.
+
+    Raises:
+        ValueError: The buffer has gaps, as `array[::2]` does.
+        OSError: As in `allocate`, or some pages could not be moved. Others may have been.
     """
     with pages_of(buffer) as pages:
         with _explaining_refusals():
@@ -78,6 +94,13 @@ def locate(buffer: object) -> dict[int, int]:
 
     Pages have `mmap.PAGESIZE` bytes. Those that are not in memory, such as ones never written,
     are left out.
+
+    Args:
+        buffer: As in `move`.
+
+    Raises:
+        ValueError: The buffer has gaps.
+        OSError: The machine has several NUMA nodes, and the kernel refused to say.
     """
     with pages_of(buffer) as pages, _explaining_refusals():
         try:

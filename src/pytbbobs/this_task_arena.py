@@ -1,4 +1,4 @@
-"""The arena that the calling thread is in."""
+"""The arena that the calling thread is in. Outside any other, that is its own implicit one."""
 
 import functools
 from collections.abc import Callable
@@ -17,7 +17,10 @@ R = TypeVar("R")
 
 
 def current_thread_index() -> int | None:
-    """The thread's slot, or None until it has joined an arena or been given its implicit one."""
+    """The number of the thread's slot, from 0. No two threads in an arena have the same one.
+
+    It is None until the thread has entered an arena or been given its implicit one.
+    """
     slot = _core.current_slot()
     return slot if slot >= 0 else None
 
@@ -33,7 +36,14 @@ def max_concurrency() -> int:
 
 
 def isolate(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-    """Calls `fn`. While it waits, the thread runs only tasks that were started inside this call."""
+    """Returns `fn(*args, **kwargs)`. A wait inside it runs only tasks that this call started.
+
+    A thread that waits usually runs any task of its arena meanwhile. So use this to hold a lock
+    across a wait, or the thread could pick up a task that wants the same lock.
+
+    Raises:
+        RuntimeError: `fn` waits for work that was started outside, and no other thread can run it.
+    """
     checks.function("fn", fn)
     current_arena()
     green_threads.refuse_in_greenlet()
@@ -41,5 +51,5 @@ def isolate(fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
 
 
 def enqueue(fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-    """As `TaskArena.enqueue`."""
+    """As `TaskArena.enqueue`, in the arena that the calling thread is in."""
     enqueue_in(current_arena(), fn, args, kwargs)

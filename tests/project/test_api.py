@@ -1,5 +1,6 @@
 """The public surface. After adding to it, run `make api` to update the snapshot."""
 
+import doctest
 import inspect
 import json
 
@@ -63,6 +64,15 @@ def test_every_public_name_has_a_docstring_and_a_public_module():
             assert value.__doc__, name
         if inspect.isclass(value):
             assert f"{value.__module__}.{value.__name__}" == name
+
+
+def test_the_examples_in_docstrings_pass():
+    parser, runner, report = doctest.DocTestParser(), doctest.DocTestRunner(verbose=False), []
+    docstrings = {value.__doc__: name for name, value in public_names() if callable(value)}
+    for docstring, name in docstrings.items():
+        examples = parser.get_doctest(docstring or "", {"tbb": tbb, "flow": flow}, name, None, 0)
+        runner.run(examples, out=report.append)
+    assert runner.tries and not runner.failures, "".join(report)
 
 
 def test_objects_print_usefully(g):

@@ -80,17 +80,36 @@ class ArenaHandle:
 
 @public
 class TaskArena(HasState):
-    """A place for tasks to run, with a slot for each thread that may work there at once.
+    """A place where work waits and threads come to run it, with a slot for each thread.
 
-    `reserved_slots` of the slots are for your own threads; oneTBB's workers take the others.
-    Those move between arenas. With `dedicated`, the arena has threads of its own instead, which
-    start as work needs them, serve no other arena, and end with it.
+    Make one to choose how many threads run some work, or on which CPUs. Pass it to a pipeline,
+    executor, graph or task group, or call `execute`. The settings are checked at once, and the
+    arena is initialised when it is first used.
 
-    `inner_threads` is the most threads that OpenMP, MKL, OpenBLAS or numba may use for one call
-    that is made in the arena. It needs threadpoolctl. For most builds of OpenBLAS, it applies to
-    the whole process while the arena is running work.
+    Args:
+        n_or_constraints: The number of slots, or `Constraints` that choose the CPUs. By default, a
+            slot for each CPU.
+        reserved_slots: How many slots workers leave free for your own threads, which help to run
+            the work that they wait for. If all are reserved, as in `TaskArena(1)`, a graph or
+            `TaskGroup.run` makes no progress until a thread waits.
+        priority: Among shared arenas, one of higher priority gets workers first.
+        leave_policy: With "fast", a shared worker that finds no work leaves at once. With
+            "automatic", it may stay a moment in case more comes.
+        name: For traces, and for a dedicated arena's threads.
+        dedicated: Gives the arena workers of its own, in place of ones that all arenas share. They
+            start as work needs them, and end with the arena. It suits calls that block.
+        inner_threads: The most threads that OpenMP, MKL, OpenBLAS or numba may use for one call
+            that is made in the arena. For most builds of OpenBLAS, it applies to the whole process
+            while the arena is running work.
 
-    The settings are checked at once, and the arena is initialised when it is first used.
+    Raises:
+        ValueError: The constraints do not fit this machine, or more slots are reserved than exist.
+        ImportError: `inner_threads` is given, and threadpoolctl is not installed.
+
+    Examples:
+        >>> arena = tbb.TaskArena(1)
+        >>> arena.execute(tbb.this_task_arena.max_concurrency)
+        1
     """
 
     def __init__(
@@ -111,7 +130,7 @@ class TaskArena(HasState):
 
     @staticmethod
     def attach() -> "TaskArena":
-        """A new handle to the arena that the calling thread is in."""
+        """Returns a new `TaskArena` that stands for the arena that the calling thread is in."""
         return _attached_to(current_arena())
 
     def initialize(
@@ -122,7 +141,13 @@ class TaskArena(HasState):
         priority: Priority | None = None,
         leave_policy: LeavePolicy | None = None,
     ) -> None:
-        """Initialises the arena now. Any settings given replace the constructor's."""
+        """Initialises the arena now, and not when it is first used.
+
+        The arguments are those of `TaskArena`, and any that are given replace the constructor's.
+
+        Raises:
+            RuntimeError: The arena is active already, with other settings.
+        """
         _core.require_running()
         handle = self._pytbbobs
         with handle.lock:
@@ -146,7 +171,10 @@ class TaskArena(HasState):
             activate(self)
 
     def terminate(self) -> None:
-        """Lets go of the arena without waiting. Work and graphs that are in it carry on there."""
+        """Lets go of the arena without waiting. Work and graphs that are in it carry on there.
+
+        Using this object again initialises a new arena with the same settings.
+        """
         self._pytbbobs.state = None
 
     def is_active(self) -> bool:
@@ -190,30 +218,39 @@ class TaskArena(HasState):
         return self._pytbbobs.settings.inner_threads
 
     def execute(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> R:
-        """Calls `fn` inside the arena, and returns its result or raises its exception.
+        """Calls `fn(*args, **kwargs)` in the arena, and returns its result or raises its exception.
 
-        If no slot is free for the caller, `fn` runs on another thread, with the caller's context
-        variables. In a dedicated arena, only the reserved slots are for callers.
+        Parallel loops and tasks that `fn` starts stay in the arena. If no slot is free for the
+        caller, `fn` runs on another thread, with the caller's context variables. In a dedicated
+        arena, only the reserved slots are for callers.
+
+        Raises:
+            RuntimeError: Every slot is held by a call that is waiting for this one.
         """
         green_threads.refuse_in_greenlet()
         state = self._pytbbobs.state or activate(self)
         return _core.execute(state.handle, fn, args, kwargs)
 
     def enqueue(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None:
-        """Has another thread call `fn` in the arena. An exception goes to sys.unraisablehook."""
+        """Has another thread call `fn(*args, **kwargs)` in the arena, and does not wait.
+
+        The result is discarded, and an exception goes to `sys.unraisablehook`. To wait for the
+        call, use `TaskGroup(arena).enqueue`.
+        """
         enqueue_in(activate(self), fn, args, kwargs)
 
     def wait_for(self, group: BaseTaskGroup) -> TaskGroupStatus:
-        """As `group.wait()`, with the caller working in this arena."""
+        """As `group.wait()`, with the caller running tasks in this arena while it waits."""
         if not isinstance(group, BaseTaskGroup):
             raise TypeError(f"group must be a TaskGroup, not {group!r}")
         return group._pytbbobs.wait(None, activate(self))
 
     @contextlib.contextmanager
     def parallel_phase(self, *, fast_leave: bool = False) -> Iterator[None]:
-        """Hints that more work is coming, so that idle workers stay for the `with` block.
+        """Hints that more work is coming, so that idle shared workers stay for the `with` block.
 
-        With `fast_leave`, they leave at once when it ends.
+        Args:
+            fast_leave: Has them leave at once when the block ends.
         """
         phase = _core.ParallelPhase(activate(self))
         try:
@@ -310,9 +347,17 @@ def create_numa_task_arenas(
     dedicated: bool = False,
     inner_threads: int | None = None,
 ) -> list[TaskArena]:
-    """One uninitialised arena for each NUMA node, each with the other constraints given.
+    """Returns an uninitialised arena for each NUMA node, whose threads stay on its CPUs.
 
-    A node on which `cpus` or `core_type` leaves no CPU gets no arena.
+    The other arguments are as in `TaskArena`, but by default no slot is reserved.
+
+    Args:
+        constraints: Further ones, for every arena. A NUMA node on which `cpus` or `core_type`
+            leaves no CPU gets no arena.
+
+    Raises:
+        ValueError: `constraints` name a NUMA node or do not fit this machine, or oneTBB could not
+            load its tbbbind library to find the NUMA nodes.
     """
     if constraints is None:
         constraints = Constraints()
@@ -320,7 +365,10 @@ def create_numa_task_arenas(
         raise TypeError(f"constraints must be Constraints or None, not {constraints!r}")
     for field in ("numa_id", "os_numa_id"):
         if getattr(constraints, field) != automatic:
-            raise ValueError(f"{field} must be automatic (-1) here, since each arena gets its own")
+            raise ValueError(
+                f"{field} must be automatic (-1) here, since each arena gets its own NUMA node: "
+                f"leave it out, or use TaskArena(Constraints({field}=...)) for just one"
+            )
     concurrency_of(constraints)
     # Without tbbbind the list is [-1]; asking for node 0 then gives the error that says so.
     each_node = [dataclasses.replace(constraints, numa_id=max(node, 0)) for node in numa_nodes()]

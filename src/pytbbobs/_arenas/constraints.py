@@ -8,7 +8,7 @@ from pytbbobs._runtime import checks, cpu_lists
 from pytbbobs._runtime.publishing import public
 
 automatic: Final = -1
-"""Leaves a setting to oneTBB."""
+"""Leaves a number of slots, or a field of `Constraints`, for the library to choose."""
 
 # oneTBB keeps slot numbers and changes of demand in 16 bits, and crashes when they overflow.
 MAX_SLOTS = 4096
@@ -19,15 +19,22 @@ MAX_SLOTS = 4096
 class Constraints:
     """An arena's CPUs, which are those that every field allows, and its number of slots.
 
-    The values are checked against the machine when they are used. An arena keeps a copy.
+    A field that is left out constrains nothing. An arena keeps a copy, and raises ValueError if the
+    values do not fit the machine; `info.topology()` shows those that do. Each `set_` method changes
+    one field and returns this object.
 
     Attributes:
-        numa_id: One of `info.numa_nodes()`.
-        core_type: One of `info.core_types()`, or a list of them.
-        max_threads_per_core: The most logical CPUs to use on each core.
+        numa_id: A NUMA node, from `info.numa_nodes()`.
+        core_type: A kind of core, from `info.core_types()`, or a list of them.
+        max_threads_per_core: The most CPUs to use on each core; 1 leaves out hyper-threads.
         max_concurrency: The number of slots; by default one for each CPU.
-        cpus: The OS's numbers, as a set or in a list such as "0-3,8". It reads as a frozenset.
+        cpus: The OS's numbers, as a set or as text such as "0-3,8". It reads as a frozenset.
         os_numa_id: A NUMA node as `numactl` and /sys count them.
+
+    Examples:
+        >>> cpu = min(tbb.TaskArena().cpus)
+        >>> tbb.TaskArena(tbb.Constraints(cpus={cpu})).max_concurrency()
+        1
     """
 
     numa_id: int = automatic
@@ -69,7 +76,7 @@ class Constraints:
         return self
 
     def set_max_threads_per_core(self, threads: int) -> Self:
-        """Uses at most this many of each core's logical CPUs."""
+        """Uses at most this many of each core's CPUs."""
         self.max_threads_per_core = threads
         return self
 

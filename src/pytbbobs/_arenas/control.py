@@ -25,8 +25,20 @@ class _ControlState(NamedTuple):
 class GlobalControl(HasState):
     """Sets process-wide limits from now until it is closed, dropped, or its `with` block ends.
 
-    Among live controls, the lowest thread limit and the largest stack size win. The thread limit
-    counts one caller, oneTBB's workers, and the running threads of dedicated arenas.
+    Give one argument or both. Among live controls, the lowest thread limit and the largest stack
+    size win.
+
+    Args:
+        max_allowed_parallelism: The thread limit, which is how many threads work at once. It counts
+            one thread of yours, and both shared and dedicated workers. It may be above the default,
+            which is one for each CPU.
+        thread_stack_size: Each worker's stack in bytes, from 1 MiB to 1 GiB. It reaches shared
+            workers only if it is set before the first arena or graph, or after `finalize()`.
+
+    Examples:
+        >>> with tbb.GlobalControl(max_allowed_parallelism=1):
+        ...     tbb.GlobalControl.active_value("max_allowed_parallelism")
+        1
     """
 
     def __init__(
@@ -57,7 +69,7 @@ class GlobalControl(HasState):
 
     @staticmethod
     def active_value(name: Literal["max_allowed_parallelism", "thread_stack_size"]) -> int:
-        """The value now in force."""
+        """The value now in force for the setting called `name`, whether or not a control set it."""
         checks.one_of("name", name, ("max_allowed_parallelism", "thread_stack_size"))
         return _core.stack_size() if name == "thread_stack_size" else limits.thread_limit()
 
@@ -68,6 +80,7 @@ class GlobalControl(HasState):
         self._pytbbobs.finalizer.detach()
 
     def __enter__(self) -> Self:
+        """The end of the block calls `close()`. Raises RuntimeError if it is closed already."""
         if not self._pytbbobs.finalizer.alive:
             raise RuntimeError("this GlobalControl has been closed: make a new one")
         return self
@@ -82,9 +95,11 @@ class GlobalControl(HasState):
 
 @public
 def finalize() -> None:
-    """Waits for oneTBB's threads to end. The scheduler starts again when it is next used.
+    """Ends the shared workers and waits for them, as before a fork. Later work starts new ones.
 
-    Raises RuntimeError while an arena or graph is alive, or another thread that has used one.
+    Raises:
+        RuntimeError: An arena or graph is alive, or another thread that has used one; the caller is
+            inside an arena, task or hook; or numba is using oneTBB's threads.
     """
     _core.require_running()
     if _core.in_arena_call():

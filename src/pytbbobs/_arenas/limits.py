@@ -18,7 +18,7 @@ _OS_READING_LASTS = 0.1
 
 @public
 class ConcurrencyWarning(RuntimeWarning):
-    """Fewer threads can run than were asked for."""
+    """Fewer threads can run than were asked for, because of the thread limit or an arena's size."""
 
 
 class Request:

@@ -75,8 +75,11 @@ class _Observing(HasState, metaclass=_ObserverType):
     def observe(self, state: bool = True) -> None:
         """Turns the observer on or off; any thread may call it.
 
-        Once `observe(False)` returns, no hook is running or will start, and threads that are
-        still inside get no exit. Inside a hook it does not wait for other hooks.
+        Once `observe(False)` returns, no hook is running or will start, and threads that are still
+        inside get no exit; `close` gives them one. Inside a hook it does not wait for other hooks.
+
+        Args:
+            state: True for on.
         """
         if state:
             self._pytbbobs.turn_on(self)
@@ -90,7 +93,13 @@ class _Observing(HasState, metaclass=_ObserverType):
     def close(self, timeout: float | None = 1.0) -> bool:
         """Stops new entries, lets the threads inside have their exits, and turns the observer off.
 
-        Returns whether all of them did in time. A caller that is itself inside gets its exit here.
+        A caller that is itself inside gets its exit here.
+
+        Args:
+            timeout: The most seconds to wait for the exits, or None for no limit.
+
+        Returns:
+            Whether every thread had its exit in time.
         """
         timeout = checks.seconds_or_none("timeout", timeout)
         try:
@@ -99,6 +108,7 @@ class _Observing(HasState, metaclass=_ObserverType):
             self.observe(False)
 
     def __enter__(self) -> Self:
+        """Turns the observer on. The end of the block calls `close()`."""
         self.observe(True)
         return self
 
@@ -112,10 +122,26 @@ class _Observing(HasState, metaclass=_ObserverType):
 
 @public
 class TaskSchedulerObserver(_Observing):
-    """Subclass this, and override the hooks that you need. It is off until `observe()`.
+    """Runs your code on each thread as it enters or leaves an arena.
 
-    With no arena, it observes the one that the caller of `observe()` is in. Hooks run on the
-    thread that is entering or leaving; an exception in one goes to sys.unraisablehook.
+    Subclass it, override the hooks (the `on_` methods) that you need, and turn it on with `with` or
+    `observe()`. A subclass's `__init__` must call `super().__init__(arena)`.
+
+    A hook runs on the thread that is entering or leaving, so several can run at once. An exception
+    in one goes to `sys.unraisablehook`, and the work goes on.
+
+    Args:
+        arena: The one to observe. By default, the one that the caller of `observe()` is in.
+
+    Examples:
+        >>> class Note(tbb.TaskSchedulerObserver):
+        ...     entered = False
+        ...     def on_scheduler_entry(self, is_worker):
+        ...         self.entered = True
+        >>> arena = tbb.TaskArena(1)
+        >>> with Note(arena) as observer:
+        ...     arena.execute(lambda: observer.entered)
+        True
     """
 
     def __init__(self, arena: TaskArena | None = None) -> None:
@@ -123,13 +149,22 @@ class TaskSchedulerObserver(_Observing):
         self._pytbbobs = _ObserverState(_core.PythonObserver(), arena, _find_overrides)
 
     def on_first_entry(self, is_worker: bool) -> None:
-        """Called once for each thread, before its first `on_scheduler_entry`."""
+        """Called once for each thread, before its first `on_scheduler_entry`.
+
+        Put costly preparation here. `is_worker` is as in that hook.
+        """
 
     def on_scheduler_entry(self, is_worker: bool) -> None:
-        """Called each time a thread joins the arena, before its first task."""
+        """Called each time a thread enters the arena, before its first task.
+
+        A shared worker leaves whenever it is idle, so it may enter many times.
+
+        Args:
+            is_worker: False for a thread that came in through `execute` or a wait.
+        """
 
     def on_scheduler_exit(self, is_worker: bool) -> None:
-        """Called when a thread that had an entry leaves the arena."""
+        """Called when a thread that had an entry leaves the arena. `is_worker` is as on entry."""
 
 
 def _find_overrides(observer: Any, observed: ArenaState) -> None:
@@ -144,11 +179,19 @@ def _find_overrides(observer: Any, observed: ArenaState) -> None:
 
 @public
 class PinningObserver(_Observing):
-    """Pins threads while they are in the arena, and restores them after, without the GIL.
+    """Keeps threads on chosen CPUs while they are in an arena, and restores them as they leave.
 
-    With `per_slot`, the thread in slot `i` gets `cpus[i % len(cpus)]`; without, every thread gets
-    them all. `cpus` defaults to all that the arena may use, with one from each core before any SMT
-    sibling. The observer is off until `observe()`.
+    It is off until `with` or `observe()`, and never takes the GIL.
+
+    Args:
+        arena: The one whose threads to pin.
+        cpus: The OS's numbers, or text such as "0-3,8". By default all that the arena may use, with
+            one from each core before any SMT sibling.
+        per_slot: Gives the thread in slot `i` only `cpus[i % len(cpus)]`. Otherwise every thread
+            gets them all.
+
+    Raises:
+        ValueError: `cpus` is empty, or has one that the arena may not use.
     """
 
     def __init__(

@@ -15,7 +15,7 @@ _LOCAL_DISTANCE, _REMOTE_DISTANCE = 10, 20  # what Linux assumes where the firmw
 
 
 class Cpu(NamedTuple):
-    """One logical CPU.
+    """One CPU, which is what the operating system numbers and runs a thread on.
 
     Attributes:
         id: The OS's number, as in `taskset` and `Constraints(cpus=)`.
@@ -88,13 +88,18 @@ class Topology(HasState):
 
     @property
     def cpus(self) -> tuple[Cpu, ...]:
-        """Those that the process may use, in the order of their ids."""
+        """The CPUs that the process may use, in the order of their ids."""
         return self._pytbbobs
 
     def distance(self, a: int | Cpu, b: int | Cpu) -> int:
-        """The firmware's estimate of what memory on node `b` costs from node `a`. Local is 10.
+        """The firmware's estimate of the cost of reaching memory on a NUMA node. Local is 10.
 
-        Each is an `os_numa_id`, or a `Cpu`. Raises ValueError for a node that does not exist.
+        Args:
+            a: The NUMA node that reads, as an `os_numa_id` or one of its CPUs.
+            b: The one that has the memory, likewise.
+
+        Raises:
+            ValueError: There is no such NUMA node.
         """
         a, b = (each.os_numa_id if isinstance(each, Cpu) else each for each in (a, b))
         for node in (a, b):

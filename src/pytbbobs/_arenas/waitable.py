@@ -10,7 +10,12 @@ from pytbbobs._runtime.subclassing import HasState
 
 @public
 class TaskGroupStatus(enum.StrEnum):
-    """How a group's tasks ended."""
+    """How a group's tasks ended, as `TaskGroup.wait` returns it.
+
+    Attributes:
+        complete: Every task ran.
+        canceled: The group was cancelled, so some may have been skipped.
+    """
 
     complete = "complete"
     canceled = "canceled"

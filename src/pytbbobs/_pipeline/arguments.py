@@ -35,7 +35,10 @@ def checked_arenas(arena: object) -> tuple[Where, ...]:
         return () if (where := checked_where(arena)) is None else (where,)
     arenas = tuple(filter(None, map(checked_where, arena)))
     if not arenas or len(arenas) < len(arena):
-        raise ValueError(f"a list of arenas must hold one or more, and no None, not {arena!r}")
+        raise ValueError(
+            f"a list of arenas must hold one or more TaskArena or Constraints, and no None, "
+            f"not {arena!r}"
+        )
     return arenas
 
 

@@ -60,6 +60,10 @@ class Pipeline(HasState, Generic[T]):
             times the stages' summed concurrency. "auto" starts there, and holds up to 1,024
             while items come quickly.
         progress: Whether to show a count of results while standard error is a terminal.
+
+    Examples:
+        >>> list(tbb.Pipeline(["1", "2", "3"]).map(int).filter(lambda n: n != 2))
+        [1, 3]
     """
 
     @overload
@@ -102,8 +106,14 @@ class Pipeline(HasState, Generic[T]):
     def merge(cls, *sources: Iterable[U] | AsyncIterable[U], **options: Any) -> "Pipeline[U]":
         """A pipeline of all the sources' items, as they come. Each source keeps its own order.
 
-        A blocked source holds up no other. `options` are those of `Pipeline`. Called on a
-        pipeline, as `first.merge(second)`, it takes that pipeline as the first source.
+        Called on a pipeline, as `first.merge(second)`, it takes that pipeline as the first source.
+
+        Args:
+            *sources: Iterables or async iterables. One that is blocked holds up no other.
+            **options: The other arguments of `Pipeline`.
+
+        Raises:
+            ValueError: The same iterator is given twice.
         """
         return cast("Pipeline[U]", cls(cast(Any, Merged(sources)), **options))
 
@@ -175,7 +185,7 @@ class Pipeline(HasState, Generic[T]):
 
         Args:
             fn: A function, an `async def` function or a native body.
-            concurrency: The most calls at once, in all. By default, the arena's concurrency.
+            concurrency: The most calls at once, in all. By default, the arena's number of slots.
             arena: Where this stage runs, if not in the pipeline's arena, or a list of places.
                 `Constraints` give it a dedicated one, with a slot for each call at once.
             on_error: Gets a `flow.Failure` for each item that raises; the others go on. Without
@@ -189,6 +199,8 @@ class Pipeline(HasState, Generic[T]):
 
         Raises:
             ValueError: The arguments cannot work together.
+            TypeError: This stage cannot call `fn`, as when it is an async generator function.
+            RuntimeError: The pipeline has been started or closed.
         """
         stage = Stage(
             "map", fn, concurrency, cast(Any, arena), on_error, name, in_order, setup, executor
@@ -233,7 +245,10 @@ class Pipeline(HasState, Generic[T]):
         setup: Callable[[], Any] | None = None,
         executor: Executor | None = None,
     ) -> Self:
-        """Adds a stage that keeps the items for which `fn(item)` is true. See `map`."""
+        """Adds a stage that keeps the items for which `fn(item)` is true.
+
+        The arguments and exceptions are as in `map`.
+        """
         stage = Stage(
             "filter", fn, concurrency, cast(Any, arena), on_error, name, in_order, setup, executor
         )
@@ -251,10 +266,15 @@ class Pipeline(HasState, Generic[T]):
         in_order: bool = False,
         executor: Executor | None = None,
     ) -> "Pipeline[U]":
-        """Adds a stage that replaces each item with those of `fn(item)`. See `map`.
+        """Adds a stage that replaces each item with those of the iterable `fn(item)`.
 
-        The call and its first item run in parallel. The rest are read lazily, one iterable
-        after another, and not always by the same thread.
+        The call and its first item run in parallel. The rest are read lazily, one iterable after
+        another, and not always by the same thread. The arguments and exceptions are as in `map`,
+        but `fn` may be an async generator function, and cannot be a native body.
+
+        Examples:
+            >>> list(tbb.Pipeline(["a b", "c"]).flat_map(str.split))
+            ['a', 'b', 'c']
         """
         stage = Stage(
             "flat_map", fn, concurrency, cast(Any, arena), on_error, name, in_order, None, executor
@@ -305,10 +325,19 @@ class Pipeline(HasState, Generic[T]):
         setup: Callable[[], Any] | None = None,
         executor: Executor | None = None,
     ) -> "Pipeline[Any]":
-        """As `map`, but `fn` takes a list of up to `size` items, and gives a result for each.
+        """Adds a stage that calls `fn` on lists of items, and passes its results on singly.
 
-        `timeout` is as in `batch`. A call that raises, or gives another number of results, fails
-        for each of its items.
+        The other arguments and the exceptions are as in `map`.
+
+        Args:
+            fn: Returns a result for each item, in order. A call that raises, or gives another
+                number of results, fails for each of its items. It cannot be a native body.
+            size: The most items in a list.
+            timeout: As in `batch`.
+
+        Examples:
+            >>> list(tbb.Pipeline("abc").map_batches(lambda items: [len(items)] * len(items), 2))
+            [2, 2, 1]
         """
         stage = Stage(
             "flat_map", fn, concurrency, cast(Any, arena), on_error, name, in_order, setup, executor
@@ -325,11 +354,17 @@ class Pipeline(HasState, Generic[T]):
         timeout: float | None = None,
         drop_last: bool = False,
     ) -> "Pipeline[list[T]]":
-        """Adds a stage that gathers items into lists of `size`.
+        """Adds a stage that gathers items into lists.
 
         Args:
+            size: The number of items in a full list.
+            name: As in `map`.
             timeout: Sends a shorter list on, this many seconds after its first item came.
             drop_last: Leaves out a short list at the end.
+
+        Examples:
+            >>> list(tbb.Pipeline("abc").batch(2))
+            [['a', 'b'], ['c']]
         """
         self._pytbbobs.add(
             Stage("batch", name=name, batch_size=size, timeout=timeout, drop_last=drop_last)
@@ -341,13 +376,32 @@ class Pipeline(HasState, Generic[T]):
     ) -> "Pipeline[U]":
         """Adds a stage that replaces all the items with those of `fn(iterator)`, read lazily.
 
-        One thread runs `fn` for the whole run. The iterator raises an earlier stage's failure.
+        Args:
+            fn: One thread runs it for the whole run, and it cannot be async. Its iterator raises an
+                earlier stage's failure.
+            name: As in `map`.
+
+        Examples:
+            >>> list(tbb.Pipeline("ab").apply(enumerate))
+            [(0, 'a'), (1, 'b')]
         """
         self._pytbbobs.add(Stage("apply", fn, name=name))
         return cast("Pipeline[Any]", self)
 
     def serve(self) -> Service[T]:
-        """Starts a pipeline that has no source, and gives the `Service` that takes its requests."""
+        """Starts a pipeline that has no source, and gives the `Service` that takes its requests.
+
+        Its stages can be only `map` and `map_batches`, with no native body.
+
+        Raises:
+            TypeError: The pipeline has a source.
+            RuntimeError: It has been closed, or is being served already.
+
+        Examples:
+            >>> with tbb.Pipeline().map(int).serve() as service:
+            ...     service.submit("21").result()
+            21
+        """
         return self._pytbbobs.claim_for_serving(service.serve)
 
     @property
@@ -362,29 +416,44 @@ class Pipeline(HasState, Generic[T]):
         return self._pytbbobs.built().graph.stats()
 
     def __iter__(self) -> Iterator[T]:
+        """Gives an iterator of the results, which raises what the source or a stage raises.
+
+        Raises:
+            TypeError: The pipeline has no source.
+            RuntimeError: Its last run has not ended or has used up the source, or it was closed
+                before it ran.
+        """
         state = self._pytbbobs
         results = state.claim(Run.results)
         return state.progress().follow(results) if state.shows_progress else results
 
     def __aiter__(self) -> AsyncIterator[T]:
+        """As `__iter__`, for `async for` under asyncio, trio or anyio."""
         state = self._pytbbobs
         results = state.claim(Run.async_results)
         return state.progress().follow_async(results) if state.shows_progress else results
 
     def run(self) -> None:
-        """Runs the pipeline to its end for its effects, and discards the results."""
+        """Runs the pipeline to its end for its effects, and discards the results.
+
+        It raises what a `for` loop over the pipeline would.
+        """
         results = iter(self)
         del self  # a failure's traceback keeps this frame
         for _ in results:
             pass
 
     def close(self) -> None:
-        """Stops the work, and waits for running calls, but not for a blocked source."""
+        """Stops the work, and waits for running calls, but not for a blocked source.
+
+        It raises any exception from closing what a stage's `setup` made.
+        """
         run = self._pytbbobs.stop()
         run.wait(IN_FULL)
         run.raise_closing_failure()
 
     def __enter__(self) -> Self:
+        """The end of the block stops the work and waits, as `close()` does."""
         self._pytbbobs.enter_block()
         return self
 

@@ -143,7 +143,10 @@ class Plan:
         for stage in self.stages:
             if stage.on_error or not (stage.kind == "map" or stage.maps_batches):
                 if stage.kind != "batch" or stage.timeout is not None:
-                    raise TypeError("the pipeline's length is unknown, since a stage may change it")
+                    raise TypeError(
+                        "the pipeline's length is unknown, since a stage may change it, as filter, "
+                        "flat_map, apply, on_error= and a batch's timeout= can"
+                    )
                 count = (
                     count + (0 if stage.drop_last else stage.batch_size - 1)
                 ) // stage.batch_size

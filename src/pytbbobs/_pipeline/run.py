@@ -78,7 +78,7 @@ class Run:
     def start(self, loop: "Loop | None") -> None:
         with self._lock:
             if self.closed:
-                raise RuntimeError("the pipeline has been closed")
+                raise RuntimeError("the pipeline has been closed before its first result was read")
             self._started = True
             if self._parts.arenas.with_setup:
                 _with_setup.add(self)

@@ -132,13 +132,19 @@ class Service(HasState, Generic[T]):
         weakref.finalize(self, state.stop_accepting).atexit = False
 
     def submit(self, request: object, *, timeout: float | None = None) -> Future[T]:
-        """Waits for room, and returns a future for the result. Any thread may call it.
+        """Puts a request into the pipeline, and returns a future for its result or exception.
 
-        The future can be cancelled until its first stage starts.
+        Any thread may call it. It waits while the pipeline holds `max_in_flight` requests. The
+        future can be cancelled until its first stage starts.
+
+        Args:
+            request: The item for the first stage.
+            timeout: The most seconds to wait for room. It does not bound the work itself.
 
         Raises:
-            TimeoutError: There was no room within `timeout` seconds.
-            RuntimeError: The service has been closed.
+            TimeoutError: There was no room in time, and the request was not accepted.
+            RuntimeError: The service has been closed or has failed, or one of its own stages or
+                callbacks would have to wait for room with no timeout.
         """
         state, timeout = self._pytbbobs, checks.seconds_or_none("timeout", timeout)
         item = state.new_request(request)
@@ -189,10 +195,14 @@ class Service(HasState, Generic[T]):
         return self._pytbbobs.run.graph.stats()
 
     def close(self) -> None:
-        """Refuses new requests, and waits until those that were accepted have their answers."""
+        """Refuses new requests, and waits until those that were accepted have their answers.
+
+        It raises any exception from closing what a stage's `setup` made.
+        """
         self._pytbbobs.close(None)
 
     def __enter__(self) -> Self:
+        """The end of the block closes the service."""
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:

@@ -25,7 +25,9 @@ def raisable(exception: BaseException) -> BaseException:
     """Raised from an iterator or a coroutine, these two would pass for its end."""
     if not isinstance(exception, StopIteration | StopAsyncIteration):
         return exception
-    replacement = RuntimeError(f"a stage raised {exception!r}")
+    replacement = RuntimeError(
+        f"a stage raised {exception!r}, which would have passed for the end of the results"
+    )
     replacement.__cause__ = exception
     return replacement
 

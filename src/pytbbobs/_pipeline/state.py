@@ -31,7 +31,10 @@ class PipelineState:
 
     def add(self, stage: Stage) -> None:
         if self._results or self._closed_unused:
-            raise RuntimeError("a stage cannot be added to a pipeline that has been started")
+            raise RuntimeError(
+                "a stage cannot be added to a pipeline that has been started or closed: add every "
+                "stage first, or make a new Pipeline"
+            )
         arguments.check_stage(stage, self.plan)
         self.plan.stages += batch_stage.split(stage) if stage.maps_batches else [stage]
         self._run = None

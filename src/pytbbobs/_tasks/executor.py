@@ -38,13 +38,22 @@ class ArenaExecutor(HasState, ThreadPoolExecutor):
     """A ThreadPoolExecutor whose tasks run in an arena, so that they can be placed and observed.
 
     Args:
-        max_workers: The most tasks at once. Threads start only as they are needed.
+        max_workers: The most tasks at once. Threads start only as they are needed. By default as in
+            ThreadPoolExecutor, or with `arena`, its number of slots.
         thread_name_prefix: Names the threads, and the arena in traces.
         initializer: Called on each thread, before its first task.
         initargs: The initializer's arguments.
-        arena: By default a dedicated arena on the caller's CPUs; with `Constraints`, on those.
-            In a shared `TaskArena` the threads are oneTBB's: they have no names, and the
+        arena: By default a dedicated arena on the caller's CPUs; with `Constraints`, on those. In a
+            shared `TaskArena` the workers also serve other arenas: they have no names, and the
             initializer runs on each that comes.
+
+    Raises:
+        ValueError: `max_workers` is not positive, or the constraints do not fit this machine.
+
+    Examples:
+        >>> with tbb.ArenaExecutor(2) as executor:
+        ...     executor.submit(pow, 2, 10).result()
+        1024
     """
 
     _work_queue = _FromPool(lambda pool: pool)
@@ -98,10 +107,15 @@ class ArenaExecutor(HasState, ThreadPoolExecutor):
         return public_arena(self._pytbbobs.arena)
 
     def submit(self, fn: Callable[P, R], /, *args: P.args, **kwargs: P.kwargs) -> Future[R]:
-        """Schedules `fn(*args, **kwargs)` in a copy of the caller's context variables.
+        """Schedules `fn(*args, **kwargs)`, and returns a future for its result.
 
-        Tasks start in this order. From inside one, an untimed `result()` of a task for which no
-        thread is free runs it on the spot.
+        Tasks start in the order of submission, each in a copy of the caller's context variables.
+        From inside one, an untimed `result()` of a task for which no thread is free runs it on the
+        spot.
+
+        Raises:
+            RuntimeError: The executor has been shut down.
+            BrokenThreadPool: An initializer has raised.
         """
         return self._pytbbobs.submit(fn, args, kwargs)
 
@@ -113,7 +127,18 @@ class ArenaExecutor(HasState, ThreadPoolExecutor):
         chunksize: int = 1,
         buffersize: int | None = None,
     ) -> Iterator[R]:
-        """Yields `fn`'s results in order. With `buffersize`, only that many are submitted ahead."""
+        """As the built-in `map(fn, *iterables)`, with each call submitted as a task.
+
+        The iterator gives the results in order, and raises a call's exception in its turn.
+
+        Args:
+            timeout: The most seconds from this call to the last result.
+            chunksize: Ignored, as in ThreadPoolExecutor.
+            buffersize: The most calls to submit ahead of the results. By default, all at once.
+
+        Raises:
+            TimeoutError: From the iterator, if a result is not ready in time.
+        """
         if buffersize is not None:
             if not hasattr(buffersize, "__index__"):
                 raise TypeError("buffersize must be an integer or None")
@@ -126,9 +151,14 @@ class ArenaExecutor(HasState, ThreadPoolExecutor):
         )
 
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
-        """Refuses new tasks, and optionally cancels the queued ones and waits for the rest.
+        """Refuses new tasks from now on.
 
-        Waiting also joins the threads, unless the arena is yours.
+        Args:
+            wait: Waits for the tasks. It also joins the threads, unless you gave a `TaskArena`.
+            cancel_futures: Cancels the tasks that are waiting for a thread.
+
+        Raises:
+            RuntimeError: One of the executor's own tasks asked to wait.
         """
         self._pytbbobs.shut_down(wait, cancel_futures)
 

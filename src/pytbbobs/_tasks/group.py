@@ -202,7 +202,7 @@ class _Deferred:
 
 @public
 class TaskHandle(HasState):
-    """A task that has not been started. `TaskGroup.defer` makes one, and its `run` takes it once.
+    """A task that has not been started. Get one from `TaskGroup.defer`, and `run` it once.
 
     One that is dropped without being run is reported to `sys.unraisablehook`.
     """
@@ -220,10 +220,22 @@ class TaskHandle(HasState):
 
 @public
 class TaskGroup(BaseTaskGroup):
-    """Tasks that are waited for, or cancelled, together. It can be used again after a wait.
+    """Runs functions in parallel, as tasks that are waited for or cancelled together.
 
-    With no arena, each task runs in the arena of the thread that starts it. `with` waits at the
-    end, and cancels first if the block raises. Traces show its tasks under `name`.
+    `with` waits at the end, and cancels first if the block raises. If a task raises, those that
+    have not started are skipped. The group can be used again after a wait.
+
+    Args:
+        arena: Where the tasks run. By default, each in the arena of the thread that starts it.
+        name: Labels the tasks in traces.
+
+    Examples:
+        >>> seen = []
+        >>> with tbb.TaskGroup() as group:
+        ...     for n in range(3):
+        ...         group.run(seen.append, n)
+        >>> sorted(seen)
+        [0, 1, 2]
     """
 
     _pytbbobs: _GroupState
@@ -238,9 +250,16 @@ class TaskGroup(BaseTaskGroup):
     @overload
     def run(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
     def run(self, fn: object, /, *args: Any, **kwargs: Any) -> None:
-        """Starts a task: a function, or a handle from `defer`.
+        """Starts `fn(*args, **kwargs)` as a task, and does not wait. Its result is discarded.
 
         In an arena without a worker, it runs once somebody waits.
+
+        Args:
+            fn: A function, or a handle from `defer`, which takes no further arguments.
+
+        Raises:
+            ValueError: The handle is another group's.
+            RuntimeError: The handle has been run already.
         """
         self._pytbbobs.start(fn, args, kwargs, False)
 
@@ -249,7 +268,10 @@ class TaskGroup(BaseTaskGroup):
     @overload
     def enqueue(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> None: ...
     def enqueue(self, fn: object, /, *args: Any, **kwargs: Any) -> None:
-        """Starts a task behind the arena's other work; oneTBB lends a thread if there is none."""
+        """As `run`, but the task queues behind the arena's other work, and needs nobody to wait.
+
+        If the arena has no worker, it borrows a thread.
+        """
         self._pytbbobs.start(fn, args, kwargs, True)
 
     @overload
@@ -264,7 +286,10 @@ class TaskGroup(BaseTaskGroup):
         return self.wait()
 
     def defer(self, fn: Callable[P, object], /, *args: P.args, **kwargs: P.kwargs) -> TaskHandle:
-        """Makes a task without starting it, so that `set_task_order` can place it first."""
+        """Makes a task of `fn(*args, **kwargs)` without starting it, and returns its handle.
+
+        Give the handle to `set_task_order`, and then to `run`.
+        """
         checks.function("fn", fn)
         handle = TaskHandle.__new__(TaskHandle)
         name = repr(labels.name_of(fn))
@@ -273,9 +298,24 @@ class TaskGroup(BaseTaskGroup):
 
     @staticmethod
     def set_task_order(before: TaskHandle, after: TaskHandle) -> None:
-        """Keeps `after` from starting until `before` has finished.
+        """Keeps one deferred task from starting until another has finished.
 
-        Both belong to one group, and `after` has not been run yet. A cycle is a ValueError.
+        Args:
+            before: It may be running or finished already. If it fails, `after` is skipped.
+            after: One of the same group that has not been passed to `run` yet.
+
+        Raises:
+            ValueError: The handles are of different groups, or the order would make a cycle.
+            RuntimeError: `after` has been passed to `run`.
+
+        Examples:
+            >>> with tbb.TaskGroup() as group:
+            ...     build, test = group.defer(print, "build"), group.defer(print, "test")
+            ...     group.set_task_order(build, test)
+            ...     group.run(test)
+            ...     group.run(build)
+            build
+            test
         """
         for handle in (before, after):
             if not isinstance(handle, TaskHandle):
@@ -294,11 +334,21 @@ class TaskGroup(BaseTaskGroup):
     def wait(self, timeout: float | None = None) -> TaskGroupStatus:
         """Waits for every task, and raises the first exception that any raised.
 
-        TimeoutError leaves the tasks running.
+        Args:
+            timeout: The most seconds to wait. Without one, the caller runs tasks meanwhile.
+
+        Returns:
+            Whether the tasks all ran, or the group was cancelled.
+
+        Raises:
+            TimeoutError: The time ran out. The tasks go on.
+            RuntimeError: The wait could never end, as when one of the group's own tasks calls it,
+                or a task is ordered after one that was not passed to `run`.
         """
         return self._pytbbobs.wait(checks.seconds_or_none("timeout", timeout), None)
 
     def __enter__(self) -> Self:
+        """The end of the block waits for the tasks, and cancels them first if the block raises."""
         self._pytbbobs.join_round()
         return self
 

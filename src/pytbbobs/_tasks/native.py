@@ -65,7 +65,10 @@ class _CheckedFunction:
         if self._takes == _SEVERAL:
             raise TypeError(f"{self._signature} is for the parallel algorithms only; {SUPPORTED}")
         if filters and self._result == "v":
-            raise TypeError("a native filter must return int64 or float64, zero to discard")
+            raise TypeError(
+                "a native filter must return int64 or float64, zero to discard the item, but this "
+                "function returns void"
+            )
         return self.core
 
     def check_for_loop(self, ranges: tuple[range, ...], has_total: bool, scans: bool) -> bool:
@@ -86,7 +89,10 @@ class _CheckedFunction:
                     f"a body that takes begin and end needs a step of 1, not {indexes}"
                 )
             if not fits_int64(indexes):
-                raise OverflowError(f"{indexes} does not fit in int64")
+                raise OverflowError(
+                    f"{indexes} does not fit in int64 with room to spare: a native body needs a "
+                    "start, stop and step between -2**62 and 2**62"
+                )
         return takes_bounds
 
     def check_identity(self, identity: Any) -> float:
@@ -99,7 +105,10 @@ class _CheckedFunction:
 
     def as_reduction_for(self, body: object) -> _core.NativeFunction:
         if not isinstance(body, Native):
-            raise TypeError("a native function can join only the totals of a native body")
+            raise TypeError(
+                "a native function can join only the totals of a native body: with a Python body, "
+                "pass a Python function as reduction or combine"
+            )
         if self._codes != 3 * (result := body._pytbbobs._result):
             total = spell(result)
             raise TypeError(
@@ -109,7 +118,7 @@ class _CheckedFunction:
 
 
 class Native(HasState):
-    """A C function that runs as a body without the GIL. Made by `flow.native`."""
+    """A C function that runs as a body without the GIL. Make one with `flow.native(function)`."""
 
     def __init__(self, function: object) -> None:
         self._pytbbobs = _CheckedFunction(function)
@@ -124,10 +133,21 @@ def fits_int64(numbers: range) -> bool:
 
 
 def native(function: object) -> Native:
-    """Makes a body of a numba cfunc, a ctypes or cffi function pointer, or a LowLevelCallable.
+    """Makes a body of a compiled function, which is then called without the GIL.
 
-    It takes an int64, a float64, or a pointer and a number of elements, and returns an int64,
-    a float64 or nothing. One that returns nothing passes its message on. The parallel algorithms
-    have signatures of their own. `function` is kept alive.
+    Give it to a `FunctionNode`, a pipeline's `map` or `filter`, or a loop such as `parallel_for`.
+
+    For a node or stage, the function takes an int64, a float64, or a pointer and a number of
+    elements. It returns an int64, a float64, or nothing, which passes its message on. For a loop,
+    it takes an int64 index, or an int64 begin and end, in place of each range of a part, and then
+    the same arguments as a Python body. A total is an int64 or a float64.
+
+    Args:
+        function: A numba cfunc, a ctypes or cffi function pointer, or a SciPy `LowLevelCallable`.
+            It is kept alive.
+
+    Raises:
+        TypeError: It is none of those, or its signature is not supported.
+        ValueError: The pointer is null.
     """
     return function if isinstance(function, Native) else Native(function)

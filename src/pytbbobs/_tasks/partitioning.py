@@ -19,7 +19,8 @@ _LONGEST_SIDE = 2**50
 class AffinityPartitioner(HasState):
     """Sends each part of a loop to the thread that ran it last time, whose cache may still hold it.
 
-    Pass the same one to each loop over the same data. Idle threads still steal.
+    Pass the same one as `partitioner=` to each loop over the same data. An idle thread may still
+    take another's part, and in a dedicated arena any free thread does.
     """
 
     _pytbbobs: _core.AffinityRecord

@@ -105,7 +105,10 @@ def _from_ctypes(function: Any) -> _Prototype:
     if function.argtypes is None:
         raise TypeError(f"set argtypes and restype on the ctypes function first; {SUPPORTED}")
     if function._flags_ & ctypes._FUNCFLAG_PYTHONAPI:  # type: ignore[attr-defined]
-        raise TypeError("a PyDLL or PYFUNCTYPE function needs the GIL, so it cannot be native")
+        raise TypeError(
+            "a PyDLL or PYFUNCTYPE function needs the GIL, so it cannot be native: pass it as an "
+            "ordinary body, without flow.native"
+        )
     address = ctypes.cast(function, ctypes.c_void_p).value or 0
     return address, _code_of_ctype(function.restype), list(map(_code_of_ctype, function.argtypes))
 

@@ -28,10 +28,19 @@ class _Values(Generic[T]):
 
 @public
 class ThreadSpecific(HasState, Generic[T]):
-    """A value for each thread that asks for one, made by `factory()`.
+    """A value for each thread that asks for one, so that bodies can gather results with no lock.
 
     Unlike a `threading.local`, it keeps the values of threads that have ended, and iterating over
     it gives them all.
+
+    Args:
+        factory: Called with no arguments to make each thread's value.
+
+    Examples:
+        >>> seen = tbb.ThreadSpecific(list)
+        >>> tbb.parallel_for(range(4), lambda part: seen.local().extend(part))
+        >>> sorted(seen.combine(lambda a, b: a + b))
+        [0, 1, 2, 3]
     """
 
     _pytbbobs: _Values[T]
@@ -51,7 +60,11 @@ class ThreadSpecific(HasState, Generic[T]):
         return values.by_thread.setdefault(key, values.factory())
 
     def combine(self, fn: Callable[[T, T], T]) -> T:
-        """Reduces the values with `fn`, in no set order. With none, it returns `factory()`."""
+        """Reduces the values with `fn(a, b)`, in no set order. With none, returns `factory()`.
+
+        Args:
+            fn: It gets the stored values themselves, so it should return a new one.
+        """
         checks.function("fn", fn)
         values = list(self)
         return functools.reduce(fn, values) if values else self._pytbbobs.factory()
@@ -61,6 +74,7 @@ class ThreadSpecific(HasState, Generic[T]):
         self._pytbbobs.by_thread.clear()
 
     def __iter__(self) -> Iterator[T]:
+        """Gives the values that all threads have made so far."""
         return iter(self._pytbbobs.by_thread.copy().values())
 
     def __len__(self) -> int:

@@ -1,4 +1,9 @@
-"""oneTBB's flow graph: nodes that pass Python objects along edges."""
+"""oneTBB's flow graph: nodes that send each other messages along edges.
+
+A message is any Python object. `a >> b` makes an edge, after which `b` is a *successor* of `a`, and
+`a` a *predecessor* of `b`. Edges join *ports*, and a node that has several offers them as
+`inputs[i]` and `outputs[i]`. Start with `Graph`.
+"""
 
 from pytbbobs._runtime.publishing import publish as _publish
 from pytbbobs._tasks.native import Native, native

@@ -74,9 +74,13 @@ class _Activation:
 
 
 class InputNode(BufferingNode[Any, Out]):
-    """Sends an iterable's items, once activated.
+    """Sends an iterable's items, once `activate()` has been called.
 
-    It reads one item ahead of a successor that refuses, and has no limit before one that queues.
+    It reads one item ahead of a successor that refuses, and has no limit before one that queues. So
+    put a `LimiterNode` after it to bound the memory. `graph` and `name` are as in `Node`.
+
+    Args:
+        iterable: The messages. It is read again from `iter()` after each reset.
     """
 
     def __init__(self, graph: Graph, iterable: Iterable[Out], *, name: str | None = None) -> None:
@@ -89,7 +93,11 @@ class InputNode(BufferingNode[Any, Out]):
         set_ports(self, inputs=())
 
     def activate(self) -> None:
-        """Calls `iter()` on the iterable and starts sending. Needed again after each reset."""
+        """Calls `iter()` on the iterable and starts sending. Needed again after each reset.
+
+        Raises:
+            GraphStateError: The graph is cancelled.
+        """
         _core.require_running()
         graph = self._pytbbobs.graph
         if graph.core.cancelled():
@@ -127,10 +135,16 @@ def describe_concurrency(concurrency: int) -> str:
 
 
 class FunctionNode(Node[In, Out]):
-    """Calls `body(message)`, and sends the result to every successor.
+    """Calls `body(message)` for each message, and sends the result to every successor.
 
-    At its concurrency limit, a "queueing" node keeps a message for later and a "rejecting" one
-    refuses it. Among the graph's waiting bodies, those of higher priority run first.
+    Args:
+        graph: The graph that owns the node.
+        concurrency: The most calls at once: `flow.serial`, `flow.unlimited` or a number. Calls that
+            run at once may finish in any order.
+        body: A function, but not an `async def` one, or a body from `flow.native`.
+        policy: At that limit, "queueing" keeps a message for later, and "rejecting" refuses it.
+        priority: From 0 up. Among the graph's waiting bodies, those of higher priority run first.
+        name: For statistics, traces and errors. By default, the body's.
     """
 
     def __init__(
@@ -162,7 +176,24 @@ def body_ports(node: Node[Any, Any], count: int) -> tuple[BodyPort, ...]:
 
 
 class MultifunctionNode(Node[In, Any]):
-    """Calls `body(message, ports)`, which sends any number of messages with `ports[i].try_put`."""
+    """Calls `body(message, ports)`, which sends any number of messages with `ports[i].try_put`.
+
+    The other arguments are as in `FunctionNode`.
+
+    Args:
+        body: A Python function. Its result is discarded.
+        outputs: The number of ports, up to 1,024.
+
+    Examples:
+        >>> def by_parity(n, ports):
+        ...     ports[n % 2].try_put(n)
+        >>> with flow.Graph() as g:
+        ...     route = flow.MultifunctionNode(g, flow.serial, by_parity)
+        ...     even, odd = (port >> flow.QueueNode(g) for port in route.outputs)
+        ...     accepted = [route.try_put(n) for n in range(4)]
+        >>> even.drain(), odd.drain()
+        ([0, 2], [1, 3])
+    """
 
     def __init__(
         self,
@@ -220,7 +251,10 @@ class _GatewayState:
 
 
 class Gateway(HasState):
-    """How work outside the graph sends its results in. It does nothing after a cancellation."""
+    """How work outside the graph sends its results in, through an `AsyncNode`.
+
+    Any thread may use it. It does nothing after the graph has been cancelled or reset.
+    """
 
     def __init__(self, node: "AsyncNode[Any]") -> None:
         self._pytbbobs = _GatewayState(node._pytbbobs)
@@ -230,7 +264,11 @@ class Gateway(HasState):
         self._pytbbobs.reserve(+1)
 
     def release_wait(self) -> None:
-        """Undoes one `reserve_wait()`."""
+        """Undoes one `reserve_wait()`.
+
+        Raises:
+            GraphStateError: There is none to undo.
+        """
         self._pytbbobs.reserve(-1)
 
     def try_put(self, message: object) -> bool:
@@ -251,7 +289,15 @@ class _CurrentGateway:
 
 
 class AsyncNode(Node[In, Any]):
-    """Calls `body(message, gateway)`, which hands the message to something outside the graph."""
+    """Calls `body(message, gateway)`, which hands the message to something outside the graph.
+
+    The body calls `gateway.reserve_wait()`, so that the graph's waits go on, and returns. When the
+    answer comes, any thread calls `gateway.try_put(answer)` and then `gateway.release_wait()`. The
+    other arguments are as in `FunctionNode`.
+
+    Args:
+        body: A plain Python function, and not an `async def` one. Its result is discarded.
+    """
 
     def __init__(
         self,
@@ -284,7 +330,11 @@ class AsyncNode(Node[In, Any]):
 class ContinueNode(Node[object, Out]):
     """Calls `body()` each time it has had as many messages as it has predecessors.
 
-    `predecessors` adds to the number of edges. The body's result goes to every successor.
+    Use it to run one step after several others. The other arguments are as in `FunctionNode`.
+
+    Args:
+        body: It gets none of the messages. Its result goes to every successor.
+        predecessors: How many messages to wait for beyond one for each edge.
     """
 
     def __init__(
@@ -305,5 +355,5 @@ class ContinueNode(Node[object, Out]):
         set_ports(self)
 
     def try_put(self, message: object = None) -> bool:
-        """Signals the node, as a predecessor would."""
+        """Signals the node, as a predecessor would. `message` is ignored. See `Node.try_put`."""
         return super().try_put(message)

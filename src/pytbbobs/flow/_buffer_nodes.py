@@ -13,7 +13,10 @@ T = TypeVar("T")
 
 
 class BufferNode(BufferingNode[T, T]):
-    """Holds messages in no particular order, and sends each to one successor."""
+    """Holds messages in no particular order, and sends each to one successor.
+
+    The arguments are as in `Node`.
+    """
 
     def __init__(self, graph: Graph, *, name: str | None = None) -> None:
         state = init_node(self, graph, "buffer", name)
@@ -23,7 +26,10 @@ class BufferNode(BufferingNode[T, T]):
 
 
 class QueueNode(BufferingNode[T, T]):
-    """Holds messages first in, first out, and sends each to one successor."""
+    """Holds messages first in, first out, and sends each to one successor.
+
+    With no successor, it collects results for `try_get` or `drain`. The arguments are as in `Node`.
+    """
 
     def __init__(self, graph: Graph, *, name: str | None = None) -> None:
         state = init_node(self, graph, "queue", name)
@@ -33,9 +39,13 @@ class QueueNode(BufferingNode[T, T]):
 
 
 class PriorityQueueNode(BufferingNode[T, T]):
-    """Sends the message with the largest key first, and equal ones in order of arrival.
+    """Holds messages, and sends the one with the largest key first, each to one successor.
 
-    A key is a number, str, bytes or a tuple of those; without `key`, it is the message itself.
+    Equal ones go in order of arrival. `graph` and `name` are as in `Node`.
+
+    Args:
+        key: Gives a message's key: a number, str, bytes or a tuple of those. By default the message
+            is its own key.
     """
 
     def __init__(
@@ -55,9 +65,20 @@ def _checked_sequence_number(key: object, highest: int) -> int:
 
 
 class SequencerNode(BufferingNode[T, T]):
-    """Sends messages in the order of `key(message)`, which counts 0, 1, 2, ... without gaps.
+    """Puts numbered messages back in order, and sends each to one successor.
 
-    A number that has been seen is refused. One may be at most 2**24 - 1 ahead of the next due.
+    `graph` and `name` are as in `Node`.
+
+    Args:
+        key: Gives a message's number, counting 0, 1, 2, ... without gaps. A number that has been
+            seen is refused. One may be at most 2**24 - 1 ahead of the next due.
+
+    Examples:
+        >>> with flow.Graph() as g:
+        ...     order = flow.SequencerNode(g, key=lambda pair: pair[0])
+        ...     accepted = [order.try_put(pair) for pair in [(1, "b"), (0, "a")]]
+        >>> order.drain()
+        [(0, 'a'), (1, 'b')]
     """
 
     def __init__(self, graph: Graph, key: Callable[[T], int], *, name: str | None = None) -> None:
@@ -65,7 +86,8 @@ class SequencerNode(BufferingNode[T, T]):
         state = init_node(self, graph, "sequencer", name)
         state.reservable = True
         state.drop_remedy = (
-            "each sequence number can be used once, or else a successor refused a failure"
+            "either a sequence number came twice, and each can be used once, or a successor of "
+            "the errors port refused a failure"
         )
         state.build(state.graph.core.add_sequencer, _checked_sequence_number)
         set_ports(self, inputs=[keyed_port(self, key)])
@@ -74,7 +96,8 @@ class SequencerNode(BufferingNode[T, T]):
 class OverwriteNode(BufferingNode[T, T]):
     """Keeps the latest message, and sends it to every successor, later ones included.
 
-    `try_get` and a reserving join read the message without removing it.
+    `try_get` and a "reserving" `JoinNode` read the message without removing it. The arguments are
+    as in `Node`.
     """
 
     def __init__(self, graph: Graph, *, name: str | None = None) -> None:

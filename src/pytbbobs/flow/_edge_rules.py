@@ -37,7 +37,8 @@ def check_new_edge(start: OutputState, end: InputState) -> None:
         return
     if source.reservable is False:
         raise ValueError(
-            f"a reserving join cannot reserve messages from {source!r}: put a QueueNode between"
+            f"a reserving join cannot reserve messages from {source!r}, which cannot hold one "
+            "until the join's other inputs are ready: put a QueueNode between them"
         )
     if not source.never_runs_out and any(start in port.sources for port in target.inputs):
         raise ValueError(

@@ -12,15 +12,18 @@ class PlacementWarning(RuntimeWarning):
 
 
 class DroppedMessageWarning(RuntimeWarning):
-    """A successor refused a message that its sender does not keep."""
+    """A message was lost: a node refused it, and its sender does not keep messages to try again."""
 
 
 class SequenceGapWarning(RuntimeWarning):
-    """A wait ended while a sequencer still held messages behind a missing number."""
+    """A wait ended while a `SequencerNode` still held messages behind a missing number."""
 
 
 class StalledWarning(RuntimeWarning):
-    """A wait ended with input that the graph, as it is wired, will never take in."""
+    """A wait ended with input that the graph, as it is wired, will never take in.
+
+    An `InputNode` was not activated, or nothing sends to a full `LimiterNode`'s `decrementer`.
+    """
 
 
 class Failure(NamedTuple):

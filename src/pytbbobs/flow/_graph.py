@@ -19,9 +19,22 @@ from pytbbobs.flow._stats import Stats, caption
 class Graph(HasState):
     """Nodes joined by edges, whose bodies run in one arena whoever sends the messages.
 
-    With no arena, that is the one that the constructing thread is in. `Constraints` give it a
-    dedicated arena of its own on those CPUs. `with` waits at the end, and cancels first if the
-    block raises.
+    `with` waits at the end, and cancels first if the block raises. A body's exception cancels the
+    graph, unless its node's `errors` port has an edge.
+
+    Args:
+        arena: Where the bodies run. By default, the arena that the constructing thread is in.
+            `Constraints` give the graph a dedicated arena of its own on those CPUs.
+        name: For traces and error reports.
+
+    Examples:
+        >>> with flow.Graph() as g:
+        ...     numbers = flow.InputNode(g, [1, 2, 3])
+        ...     square = flow.FunctionNode(g, flow.serial, lambda n: n * n)
+        ...     results = numbers >> square >> flow.QueueNode(g)
+        ...     numbers.activate()
+        >>> results.drain()
+        [1, 4, 9]
     """
 
     def __init__(
@@ -48,7 +61,14 @@ class Graph(HasState):
     def wait_for_all(self, timeout: float | None = None) -> None:
         """Waits until nothing is left to run, and raises the first exception of any body.
 
-        Without a timeout the caller runs bodies too. TimeoutError leaves the graph running.
+        Every later wait raises that exception too, until `reset()`.
+
+        Args:
+            timeout: The most seconds to wait. Without one, the caller runs bodies meanwhile.
+
+        Raises:
+            TimeoutError: The time ran out. The graph goes on.
+            RuntimeError: The wait could never end, as when one of the graph's own bodies calls it.
         """
         state = self._pytbbobs
         green_threads.refuse_in_greenlet()
@@ -59,7 +79,7 @@ class Graph(HasState):
         state.finish_wait()
 
     async def wait_async(self) -> None:
-        """As `wait_for_all`, without blocking the loop. Cancelling it cancels the graph."""
+        """As `wait_for_all`, without blocking the event loop. Cancelling it cancels the graph."""
         from pytbbobs._runtime.loops import running_loop
 
         state = self._pytbbobs
@@ -96,7 +116,7 @@ class Graph(HasState):
         state.finish_wait()
 
     def cancel(self) -> None:
-        """Skips the bodies that have not started, and voids reservations, until `reset()`."""
+        """Skips the bodies that have not started, and voids each `reserve_wait`, until `reset`."""
         self._pytbbobs.cancel()
 
     def is_cancelled(self) -> bool:
@@ -110,10 +130,17 @@ class Graph(HasState):
     def reset(
         self, arena: TaskArena | Constraints | None = None, clear_edges: bool = False
     ) -> None:
-        """Empties the nodes, and makes a cancelled graph usable again.
+        """Empties the nodes, and makes a cancelled graph usable again, after waiting for it.
 
-        The graph moves to `arena`, or else to the explicit arena that the caller is in, or else
-        stays. Raises GraphStateError if it is running; a cancelled graph is waited for.
+        Input nodes then need `activate()` again.
+
+        Args:
+            arena: Moves the graph there, as in `Graph`. By default it moves to the `TaskArena` that
+                the caller is in, and outside any it stays where it is.
+            clear_edges: Also removes every edge.
+
+        Raises:
+            GraphStateError: The graph is running and not cancelled, or one of its bodies called.
         """
         state = self._pytbbobs
         where = checked_where(arena)
@@ -134,12 +161,19 @@ class Graph(HasState):
             state.core.wait(None, state.arena, True)
 
     def reserve_wait(self) -> None:
-        """Keeps waits from returning until a matching `release_wait()`, or a cancellation."""
+        """Keeps waits from returning until a matching `release_wait()`, or a cancellation.
+
+        Use it while something outside the graph still has messages to send.
+        """
         _core.require_running()
         self._pytbbobs.reserve_wait()
 
     def release_wait(self) -> None:
-        """Undoes one `reserve_wait()`."""
+        """Undoes one `reserve_wait()`.
+
+        Raises:
+            GraphStateError: There is none to undo.
+        """
         if not _core.stopped():
             self._pytbbobs.release_wait()
 
@@ -148,7 +182,11 @@ class Graph(HasState):
         return self._pytbbobs.stats()
 
     def to_dot(self, stats: bool = False) -> str:
-        """The graph in Graphviz's DOT language, optionally with the statistics on its nodes."""
+        """Returns a drawing of the graph, in Graphviz's DOT language.
+
+        Args:
+            stats: Adds each node's counts to its label.
+        """
         captions = {row.name: caption(row) for row in self.stats().values()} if stats else {}
         return _drawing.to_dot(self._pytbbobs.describe(), captions)
 
@@ -159,6 +197,7 @@ class Graph(HasState):
         return self._repr_svg_() or _drawing.to_html_list(self._pytbbobs.describe())
 
     def __enter__(self) -> Self:
+        """The end of the block waits for the graph, and cancels it first if the block raises."""
         return self
 
     def __exit__(self, kind: object, exception: BaseException | None, traceback: object) -> None:

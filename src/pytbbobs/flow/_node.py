@@ -35,7 +35,7 @@ Empty = Literal[_Empty.EMPTY]
 
 
 class InputPort(HasState, Generic[In]):
-    """Where a node receives messages."""
+    """Where a node receives messages. Get one from the node's `inputs`."""
 
     def __init__(
         self,
@@ -50,9 +50,10 @@ class InputPort(HasState, Generic[In]):
         self._pytbbobs = InputState(node._pytbbobs, core, name, put or core.put, passes_on)
 
     def try_put(self, message: In) -> bool:
-        """Sends a message. False if the node refuses it; GraphStateError if the graph is cancelled.
+        """Sends `message` to this port, and returns False if the node refuses it.
 
-        The graph's own bodies get False in both cases.
+        Raises:
+            GraphStateError: The graph is cancelled. Its own bodies get False instead.
         """
         state = self._pytbbobs
         status = state.put(message)
@@ -64,7 +65,10 @@ class InputPort(HasState, Generic[In]):
 
 
 class OutputPort(HasState, Generic[Out]):
-    """Where a node's messages leave it."""
+    """Where a node's messages leave it. Get one from the node's `outputs` or `errors`.
+
+    `port >> target` makes an edge, as `make_edge` does, and returns the target's node.
+    """
 
     def __init__(self, node: "Node[Any, Any]", core: _core.Output, name: str = "") -> None:
         self.node = node
@@ -84,7 +88,7 @@ class OutputPort(HasState, Generic[Out]):
 
 
 class BodyPort(OutputPort[Any]):
-    """An output to which a multifunction node's body sends."""
+    """An output to which the body of a `MultifunctionNode` sends. The body gets them as `ports`."""
 
     def try_put(self, message: object) -> bool:
         """Sends a message to every successor, and returns whether any accepted it."""
@@ -94,11 +98,13 @@ class BodyPort(OutputPort[Any]):
 
 
 class Node(HasState, Generic[In, Out]):
-    """The base of all nodes. `a >> b` makes an edge and returns `b`.
+    """The base of all nodes. `a >> b` makes an edge, as `make_edge` does, and returns `b`.
+
+    Every kind of node takes `graph` and `name`.
 
     Attributes:
         graph: The graph, which owns the node.
-        name: As given, or else the body's name or the kind of node.
+        name: For statistics, traces and errors. By default the body's name, or the kind of node.
         inputs: The input ports.
         outputs: The output ports.
     """
@@ -114,7 +120,12 @@ class Node(HasState, Generic[In, Out]):
         init_node(self, graph, "node", name, body)
 
     def try_put(self, message: In) -> bool:
-        """Sends a message to the node's only input. See `InputPort.try_put`."""
+        """Sends `message` to the node's only input, and returns False if the node refuses it.
+
+        Raises:
+            GraphStateError: The graph is cancelled. Its own bodies get False instead.
+            TypeError: The node has no input, or several: use `inputs[i].try_put`.
+        """
         inputs = self._pytbbobs.inputs
         port = inputs[0] if len(inputs) == 1 else input_of(self)._pytbbobs
         status = port.put(message)
@@ -122,7 +133,13 @@ class Node(HasState, Generic[In, Out]):
 
     @property
     def errors(self) -> OutputPort[Failure]:
-        """With an edge from here, the node sends a Failure in place of cancelling the graph."""
+        """An output that, once it has an edge, gets a `Failure` each time the node raises.
+
+        The graph then goes on, where the exception would otherwise cancel it.
+
+        Raises:
+            TypeError: The node is a `CompositeNode`.
+        """
         state = self._pytbbobs
         if not state.cores:
             raise TypeError(f"{self!r} has no body of its own: use its inner nodes' errors ports")
@@ -149,7 +166,7 @@ class BufferingNode(Node[In, Out]):
     """The base of nodes that hold messages."""
 
     def try_get(self) -> Out | Empty:
-        """Takes a message, or returns `flow.EMPTY`."""
+        """Takes a message, or returns `flow.EMPTY` if none is ready. It does not wait for one."""
         message: Out | Empty = self._pytbbobs.cores[0].get(EMPTY)
         return message
 
@@ -222,7 +239,17 @@ def output_of(source: Node[Any, T] | OutputPort[T]) -> OutputPort[T]:
 
 
 def make_edge(source: Node[Any, T] | OutputPort[T], target: Node[T, Any] | InputPort[T]) -> None:
-    """Sends the source's messages to the target from now on. `source >> target` does the same."""
+    """Sends the source's messages to the target from now on. `source >> target` does the same.
+
+    Args:
+        source: An output port, or a node that has exactly one.
+        target: An input port, or a node that has exactly one.
+
+    Raises:
+        TypeError: A node has no such port, or several.
+        ValueError: The edge exists already, is between two graphs, or could never work, as in a
+            cycle with no body in it.
+    """
     start, end = output_of(source)._pytbbobs, input_of(target)._pytbbobs
     graph = start.node.graph
     _core.require_running()
@@ -235,7 +262,11 @@ def make_edge(source: Node[Any, T] | OutputPort[T], target: Node[T, Any] | Input
 
 
 def remove_edge(source: Node[Any, T] | OutputPort[T], target: Node[T, Any] | InputPort[T]) -> None:
-    """Removes an edge. Raises ValueError if there is none."""
+    """Removes an edge. The arguments are as in `make_edge`.
+
+    Raises:
+        ValueError: There is no such edge.
+    """
     output, input_ = output_of(source), input_of(target)
     start, end = output._pytbbobs, input_._pytbbobs
     graph = start.node.graph

@@ -50,7 +50,8 @@ class NodeState:
     asks_successors = False  # and needs their answer before it can return
     never_runs_out = False
     drop_remedy = (
-        "put a QueueNode before the successor that refused it, or give that the queueing policy"
+        "put a QueueNode before the successor that refused it, to hold messages until there is "
+        "room, or give that successor the queueing policy"
     )
     role = ""  # in a pipeline, which decides the remedy that a trace gives
     waiting: Sized = ()  # messages that it has queued outside its cores

@@ -26,7 +26,7 @@ Key = Callable[[Any], Hashable]
 
 
 class BroadcastNode(Node[T, T]):
-    """Sends each message to every successor."""
+    """Sends each message to every successor, and keeps none. The arguments are as in `Node`."""
 
     def __init__(self, graph: Graph, *, name: str | None = None) -> None:
         state = init_node(self, graph, "broadcast", name)
@@ -49,16 +49,32 @@ class _LimiterCheck:
         if not any(sender.asks_successors or sender.queued() for sender in senders):
             return None  # the caller has taken the messages out
         return (
-            f"limiter {node.label!r} is holding input back and nothing frees its slots, so make "
-            "an edge from the last node to its decrementer"
+            f"limiter {node.label!r} is holding input back and nothing tells it when a message is "
+            "finished, so make an edge from the last node to its decrementer"
         )
 
 
 class LimiterNode(Node[T, T]):
-    """Passes on `threshold` messages, and then refuses until a slot is freed.
+    """Bounds the messages in the nodes after it, by refusing more until some have finished.
+
+    Make an edge from the last of those nodes to `decrementer`. Feed the limiter from a node that
+    keeps what is refused, such as an `InputNode` or `QueueNode`. `graph` and `name` are as in
+    `Node`.
+
+    Args:
+        threshold: How many messages it passes on before it refuses.
 
     Attributes:
-        decrementer: An input port; each message to it frees one slot.
+        decrementer: An input port. Each message to it lets one more through the limiter.
+
+    Examples:
+        >>> with flow.Graph() as g:
+        ...     read, limit = flow.InputNode(g, "ab"), flow.LimiterNode(g, 1)
+        ...     show = read >> limit >> flow.FunctionNode(g, flow.unlimited, print)
+        ...     flow.make_edge(show, limit.decrementer)
+        ...     read.activate()
+        a
+        b
     """
 
     def __init__(self, graph: Graph, threshold: int, *, name: str | None = None) -> None:
@@ -80,11 +96,27 @@ def _numbered_inputs(node: Node[Any, Any], count: int) -> tuple[InputPort[Any], 
 
 
 class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
-    """Sends a tuple of one message from each of its `n` inputs, at most 10.
+    """Sends a tuple of one message from each of its inputs.
 
-    "queueing" pairs messages in order of arrival. "reserving" leaves them in the buffering nodes
-    before it until all are there. With `key`, one function or one for each port, messages with
-    equal keys go together, and a port refuses a key that it already holds.
+    `graph` and `name` are as in `Node`.
+
+    Args:
+        n: The number of inputs, at most 10.
+        policy: "queueing" pairs messages in order of arrival. "reserving" leaves them in the nodes
+            before it, such as queues, until each can give one. "key_matching" is implied by `key`.
+        key: Gives a message's key, so that those with equal keys go together: one function, or one
+            for each input. An input refuses a key that it already holds.
+
+    Raises:
+        ValueError: `key` is given with "reserving", is missing with "key_matching", or has another
+            number of functions than `n`.
+
+    Examples:
+        >>> with flow.Graph() as g:
+        ...     pair = flow.JoinNode(g, 2)
+        ...     accepted = pair.inputs[0].try_put("a"), pair.inputs[1].try_put(1)
+        >>> pair.drain()
+        [('a', 1)]
     """
 
     def __init__(
@@ -100,7 +132,9 @@ class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
         checks.one_of("policy", policy, ("queueing", "reserving", "key_matching"))
         keys = [] if key is None else list(key) if isinstance(key, Sequence) else [key] * n
         if key is not None and policy == "reserving":
-            raise ValueError("a reserving join takes no key")
+            raise ValueError(
+                "a reserving join takes no key: leave out policy= to match messages by key"
+            )
         if key is not None or policy == "key_matching":
             policy = "key_matching"
             if len(keys) != n:
@@ -115,13 +149,22 @@ class JoinNode(BufferingNode[Any, tuple[Any, ...]]):
             state.build(state.graph.core.add_join, state.reserves, n)
             set_ports(self, inputs=_numbered_inputs(self, n))
             return
-        state.drop_remedy = "a port holds one message for each key, or else a successor refused"
+        state.drop_remedy = (
+            "either an input got a key that it already held, and it holds one message for each "
+            "key, or a successor refused the message"
+        )
         state.build(state.graph.core.add_keyed_join, n)
         set_ports(self, inputs=[keyed_port(self, key, i, str(i)) for i, key in enumerate(keys)])
 
 
 class SplitNode(Node[Sequence[Any], Any]):
-    """Sends element `i` of each tuple to output `i`. A message of another length is a failure."""
+    """Sends element `i` of each tuple or list to output `i`.
+
+    `graph` and `name` are as in `Node`.
+
+    Args:
+        n: The number of outputs, up to 1,024. A message of another length is a failure.
+    """
 
     def __init__(self, graph: Graph, n: int, *, name: str | None = None) -> None:
         n = checks.within("the number of ports", n, 1, MAX_PORTS)
@@ -131,7 +174,9 @@ class SplitNode(Node[Sequence[Any], Any]):
             if not isinstance(message, tuple | list):
                 raise TypeError(f"a split node takes tuples, not {type(message).__name__}")
             if len(message) != n:
-                raise ValueError(f"this split node takes {n} elements, not {len(message)}")
+                raise ValueError(
+                    f"this split node takes {n} elements, one for each output, not {len(message)}"
+                )
             for port, element in zip(ports, message, strict=True):
                 port._pytbbobs.core.send(element)
 
@@ -141,7 +186,13 @@ class SplitNode(Node[Sequence[Any], Any]):
 
 
 class IndexerNode(Node[Any, tuple[int, Any]]):
-    """Sends `(i, message)` for each message that arrives at input `i`."""
+    """Sends `(i, message)` for each message that arrives at input `i`.
+
+    `graph` and `name` are as in `Node`.
+
+    Args:
+        n: The number of inputs, up to 1,024.
+    """
 
     def __init__(self, graph: Graph, n: int, *, name: str | None = None) -> None:
         n = checks.within("the number of ports", n, 1, MAX_PORTS)
@@ -151,7 +202,17 @@ class IndexerNode(Node[Any, tuple[int, Any]]):
 
 
 class CompositeNode(Node[Any, Any]):
-    """Presents some ports of other nodes as the ports of one."""
+    """Presents some ports of other nodes as the ports of one, to make a reusable part of a graph.
+
+    `graph` and `name` are as in `Node`.
+
+    Args:
+        inputs: The ports that become its inputs. A node stands for its only one.
+        outputs: Those that become its outputs, likewise.
+
+    Raises:
+        ValueError: A port is in another graph.
+    """
 
     def __init__(
         self,
@@ -169,7 +230,10 @@ class CompositeNode(Node[Any, Any]):
         inputs: Iterable[Node[Any, Any] | InputPort[Any]],
         outputs: Iterable[Node[Any, Any] | OutputPort[Any]],
     ) -> None:
-        """Replaces the ports, for a subclass that builds its inner nodes after `__init__`."""
+        """Replaces the ports, for a subclass that builds its inner nodes after `__init__`.
+
+        The arguments and exceptions are as in `CompositeNode`.
+        """
         ends, starts = tuple(map(input_of, inputs)), tuple(map(output_of, outputs))
         for node in [port.node for port in ends] + [port.node for port in starts]:
             if node._pytbbobs.graph is not self._pytbbobs.graph:

@@ -46,6 +46,9 @@ class NodeStats:
 
         It is 0 before the first. Calls of under a microsecond all count as the shorter of that
         and the mean.
+
+        Args:
+            percentile: From 0 to 100, such as 50 for the median.
         """
         if not 0 <= percentile <= 100:
             raise ValueError(f"percentile must be from 0 to 100, such as 99, not {percentile!r}")
@@ -83,7 +86,7 @@ def caption(row: NodeStats) -> str:
 
 
 class Stats(HasState, Mapping[str, NodeStats]):
-    """Each node's `NodeStats` by name. Prints as a table."""
+    """Each node's or stage's `NodeStats` by name, as `stats()` returns them. Prints as a table."""
 
     def __init__(self, rows: Iterable[NodeStats]) -> None:
         self._pytbbobs = {row.name: row for row in rows}
