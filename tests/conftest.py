@@ -1,9 +1,13 @@
 import gc
+import signal
 
 import pytest
 
 import pytbbobs as tbb
 from pytbbobs import flow
+
+# A shell starts a background job with Ctrl-C ignored, which the tests' children would inherit.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True, scope="module")

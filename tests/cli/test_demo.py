@@ -53,7 +53,6 @@ def test_a_bad_path_gives_one_line_and_changes_nothing(tmp_path, source, out, ca
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
 def test_a_long_run_shows_progress_and_leaves_nothing_when_interrupted(tmp_path, number):
-    signal.signal(signal.SIGINT, signal.default_int_handler)  # or the child may inherit SIG_IGN
     screen, terminal = pty.openpty()
     command = [sys.executable, "-m", "pytbbobs", "demo", "/dev/zero", "-o", tmp_path / "out"]
     with subprocess.Popen(command, stderr=terminal) as process:

@@ -35,7 +35,8 @@ std::shared_ptr<NativeArena> make_native(const ArenaSettings& settings, bool ded
 
 NativeArena::attach implicit_arena() {
     if (ThreadContext::here().in_hook())
-        raise(PyExc_RuntimeError, "this hook's arena has been terminated: name another arena");
+        raise(PyExc_RuntimeError,
+              "this hook's arena has been terminated: name another arena with arena=");
     // Makes oneTBB give this thread its arena, if it has none yet.
     tbb::this_task_arena::isolate([] {});
     return {};
@@ -124,10 +125,11 @@ bool Arena::has_free_slot() {
 void Arena::require_free_slot() {
     require_outside_hooks();
     if (!has_free_slot())
-        raise(PyExc_RuntimeError,
-              "this wait runs no tasks itself, and its thread holds the only slot that is left in "
-              "the arena, so nothing could run them: wait outside the arena, wait without a "
-              "timeout, or give the arena another slot");
+        raise(
+            PyExc_RuntimeError,
+            "this wait runs no tasks itself, as none does that is async or has a timeout, and its "
+            "thread holds the only slot that is left in the arena, so nothing could run them: wait "
+            "outside the arena, use a plain wait, or give the arena another slot");
 }
 
 void Arena::require_outside_hooks() const {

@@ -13,7 +13,8 @@ from pytbbobs._runtime import formatting
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="python -m pytbbobs", description=tbb.__doc__)
+    description = (tbb.__doc__ or "").partition("\n")[0]
+    parser = argparse.ArgumentParser(prog="python -m pytbbobs", description=description)
     parser.add_argument("--version", action="version", version=tbb.__version__)
     commands = parser.add_subparsers(dest="command", required=True)
     commands.add_parser("info", help="show versions, libraries, topology and limits")

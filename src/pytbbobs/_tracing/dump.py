@@ -23,7 +23,10 @@ _MOST_AWAITING = 5  # for each stage
 def dump_state(file: TextIO | None = None) -> None:
     """Prints what each unfinished graph and pipeline waits for, and each running call's stack.
 
-    Any thread may call it. `file` is standard error by default.
+    Any thread may call it.
+
+    Args:
+        file: An open text file; by default, standard error.
     """
     _core.require_running()
     subjects = sorted(registry.living(), key=lambda subject: subject.created_at)
@@ -46,6 +49,13 @@ def dump_state_on(signum: int, file: TextIO | None = None) -> None:
     """Has that signal, such as `signal.SIGUSR1`, call `dump_state`. It replaces the old handler.
 
     As with any handler in Python, only the main thread can set it, and runs it.
+
+    Args:
+        signum: The signal's number.
+        file: As in `dump_state`.
+
+    Raises:
+        ValueError: This is not the main thread, or there is no such signal.
     """
     if file is not None and not hasattr(file, "write"):
         raise TypeError(f"file must be an open text file or None, not {file!r}")

@@ -82,12 +82,23 @@ class Trace(HasState):
 
     @classmethod
     def load(cls, path: StrPath) -> Self:
-        """Reads a stored trace. Raises ValueError for a truncated or foreign file."""
+        """Reads a stored trace, compressed or not.
+
+        Raises:
+            ValueError: The file is truncated, another tool's, or from a newer release.
+            OSError: It cannot be read.
+        """
         loaded = cls(path)
         loaded._pytbbobs.recorded = loading.read(path)
         return loaded
 
     def __enter__(self) -> Self:
+        """Starts recording.
+
+        Raises:
+            RuntimeError: Another trace is being recorded, or this one has been.
+            OSError: The path cannot be written.
+        """
         self._pytbbobs.start()
         return self
 
@@ -119,7 +130,11 @@ class Trace(HasState):
         return "\n\n".join(parts)
 
     def save_html(self, path: StrPath) -> None:
-        """Writes one offline page with the findings, timeline, graphs and table."""
+        """Writes one offline page with the findings, timeline, graphs and table.
+
+        Raises:
+            OSError: The path cannot be written.
+        """
         from pytbbobs._tracing import page
 
         text = page.render(self._pytbbobs.totals)
@@ -141,7 +156,10 @@ def trace(
 ) -> Trace:
     """Records the whole process during a `with` block, and then writes Chrome Trace Event JSON.
 
-    The file is written whole, also if the block raises, and compressed if its name ends in `.gz`.
-    Of more than `max_events` events, `keep` says which stay; the others are counted.
+    Args:
+        path: Where to write, also if the block raises. A name that ends in `.gz` is compressed.
+            Without one, the trace stays in memory.
+        max_events: The most events to keep; the others are counted.
+        keep: Which events stay when there are more.
     """
     return Trace(path, max_events=max_events, keep=keep)
