@@ -2,6 +2,8 @@
 #include "bindings/casters.hpp"
 #include "tbb_private/version.hpp"
 
+#include <oneapi/tbb/global_control.h>
+
 namespace {
 
 void refuse_later_onetbb() {
@@ -13,10 +15,25 @@ void refuse_later_onetbb() {
             std::to_string(TBB_VERSION_MAJOR) + ", or upgrade or rebuild pytbbobs");
 }
 
+// At a thread limit of one, libtbb_debug asserts that some arena has been given the worker that an
+// enqueue asked for. But an arena's requests can reach the market out of order, so for a moment
+// none may qualify; the next request puts that right. Plain C++ trips it too.
+void ignore_transient_onetbb_assertion() {
+#if TBB_USE_DEBUG
+    static const auto by_default = tbb::ext::get_assertion_handler();
+    tbb::ext::set_assertion_handler(
+        [](const char* at, int line, const char* test, const char* why) {
+            if (std::string_view(test) != "assigned == max_workers")
+                by_default(at, line, test, why);
+        });
+#endif
+}
+
 } // namespace
 
 PYBIND11_MODULE(_core, module, pybind11::mod_gil_not_used()) {
     refuse_later_onetbb();
+    ignore_transient_onetbb_assertion();
     pytbbobs::bind_platform(module);
     pytbbobs::bind_python(module);
     pytbbobs::bind_trace(module);
