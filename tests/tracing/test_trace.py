@@ -8,6 +8,7 @@ import pickle
 import re
 import threading
 import time
+import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -302,3 +303,14 @@ def test_reading_an_iterable_is_not_the_bodys_time():
         tbb.parallel_for_each(map(nap, range(5)), abs)
     assert row_of(trace, "parallel_for_each: abs")[0] == 5
     assert row_of(trace, "parallel_for_each (reading)")[0] == 6
+
+
+def test_an_arena_has_the_thread_limit_under_which_it_ran(tmp_path):
+    arenas = {limit: tbb.TaskArena(8, name=str(limit)) for limit in (1, 5, 3)}
+    with tbb.trace(tmp_path / "run.json"):
+        for limit, arena in arenas.items():
+            with warnings.catch_warnings(action="ignore"), tbb.GlobalControl(limit):
+                arena.execute(tbb.parallel_for, range(1), id)
+    about = json.loads((tmp_path / "run.json").read_text())["otherData"]["pytbbobs"]
+    found = {arena["name"]: arena["thread_limit"] for arena in about["arenas"]}
+    assert [found[name] for name in "153"] == [1, 5, 3]

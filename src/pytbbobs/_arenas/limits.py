@@ -1,5 +1,6 @@
 """Works out the limits in force from all who ask for one, and warns where one cuts a request."""
 
+import collections
 import os
 import sys
 import threading
@@ -44,6 +45,8 @@ class _Limits:
         self._shared = self._changes = 0
         self._os_reading: tuple[object, float, str] = (None, 0.0, "")
         self.scheduler_started = False
+        # For a trace: the time of each change, and the shared and dedicated limits before it.
+        self.replaced: collections.deque[tuple[int, int, int]] = collections.deque(maxlen=1000)
         _core.set_limits_at_import(limit_at_import(), _DEFAULT_STACK)
 
     def start(self) -> None:
@@ -79,6 +82,8 @@ class _Limits:
             self._apply()
 
     def _apply(self) -> None:
+        if self._shared:
+            self.replaced.append((_core.ticks(), self.for_arena(False), self.for_arena(True)))
         # A collection on any line can close another control, which comes back in here.
         while True:
             self._changes += 1

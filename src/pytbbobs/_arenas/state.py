@@ -64,7 +64,6 @@ class ArenaState(_core.Arena):
         self.explicit = explicit  # made by the user, not by oneTBB or by this library
         self.owner: weakref.ref[Any] | None = None  # the TaskArena that stands for it
         self.observers: dict[_core.Observer, object] = {}  # keeps their owners alive
-        self._first_thread_limit = limits.for_arena(settings.dedicated)
         self.handle = self.publish()
         registry.add(self)
         limits.on_new_arena(settings.dedicated)
@@ -115,10 +114,7 @@ class ArenaState(_core.Arena):
             "reserved_slots": self.reserved_slots,
             "explicit": self.explicit,
             "dedicated": self.settings.dedicated,
-            # A control may have ended, with its block, before the trace.
-            "thread_limit": min(
-                self._first_thread_limit, limits.for_arena(self.settings.dedicated)
-            ),
+            "thread_limit": limits.for_arena(self.settings.dedicated),
             "cpus": sorted(self.cpus.allowed),
         }
 

@@ -1,6 +1,7 @@
 """Turns the native recorder's events into a Timeline."""
 
 import array
+import bisect
 import contextlib
 import itertools
 import threading
@@ -9,6 +10,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from pytbbobs import _core
+from pytbbobs._arenas.limits import limits
 from pytbbobs._arenas.topology import Topology
 from pytbbobs._runtime import registry
 from pytbbobs._tracing.timeline import (
@@ -79,6 +81,7 @@ def stop() -> Timeline:
     events.finish()
     _add_running(timeline, running, graphs, times)
     _keep_what_was_used(timeline, graphs)
+    _find_thread_limits(timeline, times)
     _name_threads(timeline)
     with contextlib.suppress(ImportError, OSError):  # a trace is worth having without hwloc
         timeline.numa_nodes = {cpu.id: cpu.os_numa_id for cpu in Topology().cpus}
@@ -193,6 +196,21 @@ def _keep_what_was_used(timeline: Timeline, graphs: list[dict[str, Any]]) -> Non
             timeline.graphs.append(graph)
     visited = {span.arena for span in timeline.arena_spans} | set(timeline.running.arena)
     timeline.arenas = {key: arena for key, arena in timeline.arenas.items() if key in visited}
+
+
+def _find_thread_limits(timeline: Timeline, times: Callable[[Iterable[int]], list[int]]) -> None:
+    """An arena's is the one at its last call, since a control may have ended before the trace."""
+    changes = limits.replaced.copy()
+    changed_at = times(tick for tick, _, _ in changes)
+    last_calls: dict[int, int] = {}
+    for calls in (timeline.calls, timeline.running):
+        for key, start in zip(calls.arena, calls.start, strict=True):
+            if start > last_calls.get(key, -1):
+                last_calls[key] = start
+    for key in last_calls.keys() & timeline.arenas.keys():
+        arena = timeline.arenas[key]
+        if (later := bisect.bisect(changed_at, last_calls[key])) < len(changes):
+            arena["thread_limit"] = changes[later][2 if arena["dedicated"] else 1]
 
 
 def _name_threads(timeline: Timeline) -> None:
