@@ -6,7 +6,7 @@ import threading
 import time
 
 import pytest
-from support import Peak, expect, on_worker, own_process
+from support import Peak, barrier, expect, on_worker, own_process
 
 import pytbbobs as tbb
 from pytbbobs import flow
@@ -134,3 +134,21 @@ def test_an_arena_without_workers_gets_no_visitor():
 def test_a_higher_priority_takes_the_worker_from_a_busy_arena():
     with one_worker_busy_with("slow bodies"):
         assert on_worker(tbb.TaskArena(2, priority="high"), lambda: "ran") == "ran"
+
+
+@own_process
+def test_workers_that_are_blocked_elsewhere_do_not_keep_one_from_an_enqueued_task():
+    def blocked():
+        meeting.wait()
+        expect(released)
+
+    with tbb.GlobalControl(8):
+        busy, other = tbb.TaskArena(4), tbb.TaskArena(1, 0)
+        for _ in range(5):
+            meeting, released = barrier(3), threading.Event()
+            with tbb.TaskGroup(busy) as group:
+                group.enqueue(blocked), group.enqueue(blocked)
+                meeting.wait()
+                time.sleep(0.05)  # so that the arena's spare worker gives up its request
+                other.enqueue(released.set)
+                expect(released)

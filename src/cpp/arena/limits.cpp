@@ -180,6 +180,8 @@ void on_shared_worker_exit() {
         permits::offer();
 }
 
+int shared_workers_inside() { return state.workers_inside; }
+
 int shared_workers_started() { return state.workers_started; }
 
 void on_shared_workers_ended() {

@@ -36,6 +36,7 @@ std::optional<pthread_t> start_counted_thread(std::size_t stack_size, std::funct
 void on_shared_worker_entry();
 void on_shared_worker_exit();
 int shared_workers_started();
+int shared_workers_inside();
 void on_shared_workers_ended();
 
 // A dedicated thread holds a permit while it is awake. They run out only under a total limit.

@@ -123,6 +123,19 @@ void WorkerSharing::look_for_neglected() noexcept {
     }
 }
 
+// oneTBB keeps as many workers awake as arenas ask for. An arena with no task left asks for none,
+// although a worker may be blocked in its last one, and this arena's request then wakes nobody. So
+// a private arena asks for as many more as are inside others.
+void WorkerSharing::make_up_for_blocked_workers() {
+    int inside = shared_workers_inside(), here = arena_.observer().workers_inside();
+    if (arena_.dedicated() || inside <= here || here >= arena_.slots - arena_.reserved_slots ||
+        inside >= thread_limit() - 1 || has_asked_for_more_.exchange(true))
+        return;
+    tbb::task_arena asking(inside - here, 0, tbb::task_arena::priority::low);
+    asking.initialize();
+    tbb_private::enqueue_task(asking, [](auto destroy) { destroy(); });
+}
+
 void WorkerSharing::recall_worker(Ticks duration) {
     visit_due_ = true;
     tbb::task_arena recalling(1, 0, tbb::task_arena::priority::high);

@@ -25,8 +25,12 @@ class WorkerSharing {
     }
     // An enqueued task is owed a worker even in an arena that otherwise gets none.
     void on_task_enqueued() noexcept { has_enqueued_.store(true, std::memory_order_relaxed); }
+    // Once it has been enqueued.
+    void make_up_for_blocked_workers();
     void on_task_started(bool by_worker) noexcept {
         unstarted_.add(-1);
+        if (has_asked_for_more_.load(std::memory_order_relaxed))
+            has_asked_for_more_ = false;
         if (by_worker)
             look_for_neglected();
     }
@@ -50,6 +54,7 @@ class WorkerSharing {
     Arena& arena_;
     ShardedCount unstarted_;
     std::atomic<bool> listed_{false}, has_enqueued_{false}, visit_due_{false};
+    std::atomic<bool> has_asked_for_more_{false}; // since a task last started
     std::atomic<Ticks> visit_ends_{0};
     WaitList visitor_;
     // These two are under the list's lock.
