@@ -42,11 +42,6 @@ def spin():
         pass
 
 
-def setup_function():
-    """A shell starts background jobs with SIGINT ignored, and children inherit that."""
-    signal.signal(signal.SIGINT, signal.default_int_handler)
-
-
 @pytest.mark.parametrize("timeout", [None, 1000])
 @own_process
 def test_an_idle_wait_is_interrupted_and_the_graph_works_after_reset(timeout):

@@ -13,7 +13,7 @@ from pytbbobs._pipeline.async_stage import AsyncStage
 from pytbbobs._pipeline.executor_stage import ExecutorStage
 from pytbbobs._pipeline.explanation import Explanation
 from pytbbobs._pipeline.merge import Merge, MergeReader
-from pytbbobs._pipeline.plan import Merged, Plan
+from pytbbobs._pipeline.plan import Merged, Plan, Window
 from pytbbobs._pipeline.reader import Reader
 from pytbbobs._pipeline.segment import Segment
 from pytbbobs._pipeline.setup_stage import Ending, SetupStage
@@ -47,17 +47,18 @@ class Assembly:
         self.upstreams: list[apply_stage.Upstream] = []
         self.readers: list[Reader] = []  # those that have been started
         self._heads: list[Stage] = []  # of each segment but the first
-        self.segments = self._build()
-        bound = sum(window.most for window in plan.windows(self.arenas.default_concurrency))
+        windows = plan.windows(self.arenas.default_concurrency)
+        self.segments = self._build(windows)
+        bound = sum(window.most for window in windows)
         self.explanation = Explanation(self.segments, self.async_stages, bound, not plan.sources)
         self.graph._pytbbobs.pipeline = self.explanation
 
-    def _build(self) -> list[Segment]:
+    def _build(self, windows: list[Window]) -> list[Segment]:
         plan, default = self._plan, self.arenas.default_concurrency
         # A segment's order matters only to the stages after it.
         ends = [i + 1 for i, s in enumerate(plan.stages) if s.regroups or s.kind == "flat_map"]
         orders = map(plan.keeps_order_before, [*ends, len(plan.stages)])
-        settings = zip(plan.windows(default), orders, strict=True)
+        settings = zip(windows, orders, strict=True)
         segments = [Segment(self.graph, *next(settings), plan.variables)]
         for stage in plan.stages:
             upstream, arena = segments[-1], None

@@ -26,12 +26,11 @@ class _ServiceState:
     def __init__(self, plan: Plan) -> None:
         self.requests = Requests()
         self.run = Run(self.requests.plan_for(plan))
-        self.graph = self.run.graph._pytbbobs.core
         self.intake = Intake(self.run.segments[0].input)
         self._failure: BaseException | None = None
         self._ended = _core.Latch()
         self._on_output = self._look_for_end
-        self.graph.keep(self._on_output)
+        self.run.graph._pytbbobs.core.keep(self._on_output)
 
     def start(self) -> None:
         try:

@@ -116,22 +116,22 @@ def _threads(names: dict[int, str], consumers: set[int]) -> Iterator[str]:
     for ident, open_calls in calls.items():
         name = threads.get(ident, f"worker {ident}")
         yield f"Thread {name!r} has been in {', and inside that in '.join(open_calls)}:"
-        yield (
-            _stack(reversed(list(traceback.walk_stack(frames[ident]))))
-            if ident in frames
-            else "    (native code)"
-        )
+        yield _stack_of_thread(frames.get(ident))
     main = threading.main_thread().ident
     for ident in (consumers & frames.keys()) - {main, *calls}:
         yield f"Thread {threads.get(ident, ident)!r}, a pipeline's consumer, is at:"
-        yield _stack(reversed(list(traceback.walk_stack(frames[ident]))))
+        yield _stack_of_thread(frames[ident])
     if main in frames and main not in calls and (calls or any(map(_is_open, registry.living()))):
         yield "The main thread is at:"
-        yield _stack(reversed(list(traceback.walk_stack(frames[main]))))
+        yield _stack_of_thread(frames[main])
 
 
 def _is_open(subject: object) -> bool:
     return isinstance(subject, GraphState) and not subject.core.idle()
+
+
+def _stack_of_thread(innermost: FrameType | None) -> str:
+    return _stack(reversed(list(traceback.walk_stack(innermost))) if innermost else ())
 
 
 def _stack(frames: Iterable[tuple[FrameType, int]]) -> str:
