@@ -392,3 +392,31 @@ def test_a_fork_before_the_first_task_leaves_both_sides_working(before):
         if child: print(os.waitpid(child, 0)[1])
     """)
     assert (result.stdout, result.stderr) == ("0\n", "")
+
+
+@without_asan("can leave its allocator locked in a forked child")
+@pytest.mark.parametrize(
+    ("making", "ending"),
+    [
+        ("kept = tbb.ArenaExecutor(3)", "kept.shutdown(wait=False)"),
+        ("kept = tbb.TaskArena(dedicated=True); kept.initialize()", "kept.terminate()"),
+    ],
+)
+def test_an_unused_thread_that_is_ending_at_a_fork_keeps_nothing_in_the_child(making, ending):
+    result = script(f"""
+        import contextlib, warnings; warnings.simplefilter("ignore", DeprecationWarning)
+        os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+        for _ in range(20):
+            {making}
+            # At the lowest priority, its thread is still there at the fork.
+            for thread in set(map(int, os.listdir("/proc/self/task"))) - {{os.getpid()}}:
+                with contextlib.suppress(ProcessLookupError):
+                    os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+            {ending}
+            if not (child := os.fork()):
+                del kept
+                tbb.finalize()
+                os._exit(0)
+            assert os.waitpid(child, 0)[1] == 0
+    """)
+    assert (result.returncode, result.stderr) == (0, "")

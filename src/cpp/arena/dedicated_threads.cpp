@@ -48,7 +48,7 @@ struct DedicatedThreads::Thread : std::enable_shared_from_this<Thread> {
     ~Thread() { sem_destroy(&needed); }
 
     DedicatedThreads& owner;
-    // Until the thread ends. It is here, so that a forked child can let go of it.
+    // Until the thread ends or is dismissed. It is here, so that a forked child can let go of it.
     std::shared_ptr<DedicatedThreads> keeps_owner = owner.shared_from_this();
     pthread_t handle;
     // A standby waits on this alone, so a fork before the first task finds it holding no lock.
@@ -222,7 +222,21 @@ void DedicatedThreads::retry() {
 void DedicatedThreads::wake_threads(bool first_in_queue) {
     activate_for_unserved(first_in_queue);
     if (ending_ && standby_)
-        sem_post(&std::exchange(standby_, nullptr)->needed);
+        dismiss_standby();
+}
+
+// The thread is left nothing to undo, since a fork could lose it halfway.
+void DedicatedThreads::dismiss_standby() {
+    auto standby = std::exchange(standby_, nullptr);
+    standby->keeps_owner.reset(); // the caller has a reference too
+    sem_post(&standby->needed);
+    count_off_thread();
+}
+
+void DedicatedThreads::count_off_thread() {
+    on_counted_thread_end();
+    --live_;
+    endings.wake();
 }
 
 void DedicatedThreads::activate_for_unserved(bool first_in_queue) {
@@ -329,10 +343,12 @@ bool DedicatedThreads::start_standby() {
     auto thread = std::make_shared<Thread>(*this);
     auto started = start_counted_thread(stack_size_, [this, thread, attributes = attributes_] {
         attributes.apply_all_but_cpus();
+        set_thread_name("tbb standby");
+        if (!stand_by(*thread))
+            return;
         run(*thread);
         auto last_reference = std::move(thread->keeps_owner);
-        --live_;
-        endings.wake();
+        count_off_thread();
     });
     if (!started)
         return false;
@@ -344,9 +360,6 @@ bool DedicatedThreads::start_standby() {
 }
 
 void DedicatedThreads::run(Thread& self) {
-    set_thread_name("tbb standby");
-    if (!stand_by(self))
-        return;
     this_threads_owner = this;
     Parker parker;
     int number;
@@ -368,7 +381,7 @@ void DedicatedThreads::run(Thread& self) {
     std::erase(threads_, &self);
 }
 
-// False if the thread is to end unused.
+// False if the thread has been dismissed. Its owner may then be gone.
 bool DedicatedThreads::stand_by(Thread& self) {
     for (;;) {
         while (sem_wait(&self.needed) != 0) {
@@ -376,19 +389,26 @@ bool DedicatedThreads::stand_by(Thread& self) {
         hang_if_stopped();
         if (!self.active)
             return false;
-        // A thread that was just finishing a task may have taken the new one by now.
-        std::unique_lock lock(mutex_);
-        if (ending_ || !try_deactivate(self))
+        if (auto owner = self.keeps_owner; !owner->try_return_to_standby(self))
             return true;
+    }
+}
+
+// A thread that was just finishing a task may have taken the new one by now.
+bool DedicatedThreads::try_return_to_standby(Thread& self) {
+    {
+        std::lock_guard lock(mutex_);
+        if (ending_ || !try_deactivate(self))
+            return false;
         (self.is_worker ? worker_slots_ : reserved_slots_).put(std::exchange(self.slot, -1));
         standby_ = self.shared_from_this();
         standby_coming_ = false;
         wake_threads();
-        lock.unlock();
-        arena_.observer->slot_waiters.wake();
-        if (permits::limited())
-            permits::offer();
     }
+    arena_.observer->slot_waiters.wake();
+    if (permits::limited())
+        permits::offer();
+    return true;
 }
 
 // From one entry to its exit: a worker's whole life, or until a helper is next idle.

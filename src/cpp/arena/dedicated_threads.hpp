@@ -112,12 +112,15 @@ class DedicatedThreads final : public permits::User,
     bool must_stop(const Thread& thread) const;
     bool try_deactivate(Thread& thread);
     bool start_standby();
+    void dismiss_standby();
 
     void forget_parents_threads();
+    void count_off_thread();
 
     // These are run by the threads.
+    static bool stand_by(Thread& self);
+    bool try_return_to_standby(Thread& self);
     void run(Thread& self);
-    bool stand_by(Thread& self);
     void serve(Thread& self);
     void run_tasks_while_active(Thread& self);
     void spin_briefly(Thread& self);

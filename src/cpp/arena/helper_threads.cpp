@@ -68,6 +68,7 @@ class ThreadPool {
             arena.reset();
             lock.lock();
         }
+        on_counted_thread_end();
         --running_;
         changed_.notify_all();
     }

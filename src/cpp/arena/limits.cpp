@@ -152,10 +152,7 @@ void raise_thread_refused() {
 
 std::optional<pthread_t> start_counted_thread(std::size_t stack_size, std::function<void()> run) {
     count_own_threads(+1);
-    auto thread = start_thread(stack_size, [run = std::move(run)] {
-        run();
-        count_own_threads(-1);
-    });
+    auto thread = start_thread(stack_size, std::move(run));
     if (!thread) {
         std::lock_guard lock(state.mutex);
         int workers = state.workers_started;
@@ -165,6 +162,8 @@ std::optional<pthread_t> start_counted_thread(std::size_t stack_size, std::funct
     }
     return thread;
 }
+
+void on_counted_thread_end() { count_own_threads(-1); }
 
 void on_shared_worker_entry() {
     thread_local bool counted = false;

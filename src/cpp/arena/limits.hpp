@@ -29,8 +29,9 @@ bool limited_by_os();
 void require_shared_worker();
 [[noreturn]] void raise_thread_refused();
 
-// As start_thread, but counted against what the OS has left.
+// As start_thread, but counted against what the OS has left, until on_counted_thread_end().
 std::optional<pthread_t> start_counted_thread(std::size_t stack_size, std::function<void()> run);
+void on_counted_thread_end();
 
 // Called by oneTBB's workers.
 void on_shared_worker_entry();

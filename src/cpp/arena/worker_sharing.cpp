@@ -36,6 +36,7 @@ class Placeholders {
             ThreadContext::here().unseen_below_slot = arena.slots;
             if (!arena.try_execute(no_isolation, [&] { inside->set_value(true), done_.wait(); }))
                 inside->set_value(false);
+            on_counted_thread_end();
         });
         if (thread)
             threads_.push_back(*thread);
