@@ -81,7 +81,6 @@ void bind_classes(py::module_& module) {
         .def("is_reading", &SegmentInput::is_reading);
     GraphOwned<SegmentOutput, Node>(module, "SegmentOutput")
         .def("discard", &SegmentOutput::discard)
-        .def("window", &SegmentOutput::window)
         .def("is_full", &SegmentOutput::is_full)
         .def("given_at", &SegmentOutput::given_at)
         .def("poll", poll)

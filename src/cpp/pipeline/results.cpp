@@ -20,8 +20,12 @@ Results& fields(PyObject* self) { return *reinterpret_cast<Results*>(self); }
 
 template <class Call> PyObject* exclusively(PyObject* object, Call call) {
     Results& self = fields(object);
-    if (self.executing.exchange(true, std::memory_order_acquire))
-        return PyErr_SetString(PyExc_ValueError, "generator already executing"), nullptr;
+    if (self.executing.exchange(true, std::memory_order_acquire)) {
+        PyErr_SetString(PyExc_ValueError,
+                        "generator already executing: another call is waiting for this pipeline's "
+                        "next result. Read its results from one thread at a time");
+        return nullptr;
+    }
     PyObject* result = as_c_function([&] { return call(self); });
     self.executing.store(false, std::memory_order_release);
     return result;
