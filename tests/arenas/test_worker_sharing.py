@@ -136,19 +136,39 @@ def test_a_higher_priority_takes_the_worker_from_a_busy_arena():
         assert on_worker(tbb.TaskArena(2, priority="high"), lambda: "ran") == "ran"
 
 
-@own_process
-def test_workers_that_are_blocked_elsewhere_do_not_keep_one_from_an_enqueued_task():
+@contextlib.contextmanager
+def two_workers_blocked_in_an_idle_arena():
     def blocked():
         meeting.wait()
         expect(released)
 
+    meeting, released = barrier(3), threading.Event()
+    with tbb.TaskGroup(tbb.TaskArena(4)) as group:
+        group.enqueue(blocked), group.enqueue(blocked)
+        meeting.wait()
+        time.sleep(0.05)  # so that the arena's spare worker gives up its request
+        yield released
+        expect(released)
+
+
+@own_process
+def test_workers_that_are_blocked_elsewhere_keep_none_from_new_work():
     with tbb.GlobalControl(8):
-        busy, other = tbb.TaskArena(4), tbb.TaskArena(1, 0)
-        for _ in range(5):
-            meeting, released = barrier(3), threading.Event()
-            with tbb.TaskGroup(busy) as group:
-                group.enqueue(blocked), group.enqueue(blocked)
-                meeting.wait()
-                time.sleep(0.05)  # so that the arena's spare worker gives up its request
-                other.enqueue(released.set)
-                expect(released)
+        for arena in (tbb.TaskArena(1, 0), tbb.TaskArena(1), tbb.TaskArena(2)):
+            with two_workers_blocked_in_an_idle_arena() as released:
+                arena.enqueue(released.set)
+        with tbb.TaskGroup(arena) as group, two_workers_blocked_in_an_idle_arena() as released:
+            group.run(released.set)
+        with flow.Graph(arena) as g, two_workers_blocked_in_an_idle_arena() as released:
+            flow.FunctionNode(g, 1, lambda _: released.set()).try_put(None)
+
+
+@own_process
+def test_workers_that_are_blocked_elsewhere_leave_an_arena_all_its_slots():
+    meeting = barrier(5)
+    with tbb.GlobalControl(8), tbb.TaskGroup(tbb.TaskArena(4, 0)) as group:
+        with two_workers_blocked_in_an_idle_arena() as released:
+            for _ in range(4):
+                group.run(meeting.wait)
+            meeting.wait()
+            released.set()

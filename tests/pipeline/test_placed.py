@@ -60,13 +60,14 @@ def test_every_thread_of_ours_keeps_to_the_arena(shared):
         seen = {}
         for thread in os_threads() - before:
             try:
+                cpus = os.sched_getaffinity(int(thread))
                 with open(f"/proc/self/task/{thread}/comm") as name:
-                    seen[thread] = name.read().strip(), os.sched_getaffinity(int(thread))
+                    seen[thread] = name.read().strip(), cpus
             except (FileNotFoundError, ProcessLookupError):
                 pass  # it has ended
         gate.open()
         list(results)
-    working = [cpus for name, cpus in seen.values() if name != "tbb timer"]
+    working = [cpus for name, cpus in seen.values() if name not in ("tbb timer", "tbb watchdog")]
     assert len(working) >= 6 and all(cpus == LAST for cpus in working), seen
 
 

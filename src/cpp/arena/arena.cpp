@@ -173,6 +173,7 @@ bool finalize() {
     end_helper_threads();
     if (!finalize_scheduler())
         return false;
+    WorkerSharing::await_watchdog();
     on_shared_workers_ended();
     set_threads_started(false);
     return true;

@@ -2,6 +2,7 @@
 
 #include "arena/limits.hpp"
 #include "arena/observer.hpp"
+#include "arena/worker_sharing.hpp"
 #include "platform/sanitizer.hpp"
 #include "python/lifecycle.hpp"
 #include "trace/recorder.hpp"
@@ -193,6 +194,7 @@ void ArenaObserver::on_scheduler_entry(bool is_worker) {
     if (slot.is_worker && !dedicated) {
         ++worker_entries_;
         on_shared_worker_entry();
+        WorkerSharing::on_worker_entry();
     }
     if (!on_main_thread())
         set_threads_started(true);

@@ -5,18 +5,21 @@
 #include <algorithm>
 #include <future>
 #include <set>
+#include <thread>
 
 namespace pytbbobs {
 namespace {
 
 Ticks time_between_looks() { return 5'000 * microsecond; }
 Ticks longest_visit() { return 40'000 * microsecond; }
+constexpr auto watchdog_period = std::chrono::milliseconds(2);
 constexpr std::size_t most_placeholders = 16;
 
 // The arenas that had unstarted tasks at the last look, or have had one since.
 struct List {
-    std::mutex mutex; // guards `arenas`
+    std::mutex mutex; // guards `arenas`, and changes to `has_watchdog`
     std::set<WorkerSharing*> arenas;
+    std::atomic<bool> has_watchdog{false};
     std::atomic<Ticks> next_look{0};
 };
 // Never destroyed: threads left behind at exit still use it.
@@ -57,6 +60,20 @@ class Placeholders {
     bool has_left_ = false;
 };
 
+// A request stands until a worker that is free has come for it.
+void ask_for_workers(int count) {
+    static std::atomic<int> standing{0};
+    if (count <= standing || stopped())
+        return;
+    standing = count;
+    tbb::task_arena asking(count, 0, tbb::task_arena::priority::low);
+    asking.initialize();
+    tbb_private::enqueue_task(asking, [](auto destroy) {
+        standing = 0;
+        destroy();
+    });
+}
+
 } // namespace
 
 WorkerSharing::~WorkerSharing() {
@@ -70,6 +87,32 @@ void WorkerSharing::add_to_list() noexcept {
     std::lock_guard lock(list.mutex);
     list.arenas.insert(this);
     listed_ = true;
+    if (workers_elsewhere() > 0)
+        start_watchdog_if_needed();
+}
+
+// Under the lock. An arena's destructor takes that, so the result is let go of after it.
+WorkerSharing::Arenas WorkerSharing::prune_list() {
+    Arenas with_tasks;
+    std::erase_if(list.arenas, [&](WorkerSharing* each) {
+        // These first, so that a new task is seen here or sets them again.
+        each->listed_ = false;
+        bool had_enqueued = each->has_enqueued_.exchange(false);
+        bool has_tasks = each->unstarted_.sum() > 0;
+        if (has_tasks) {
+            each->listed_ = true;
+            if (had_enqueued)
+                each->has_enqueued_ = true;
+        }
+        if (auto arena = has_tasks ? each->arena_.weak_from_this().lock() : nullptr) {
+            with_tasks.push_back(std::move(arena));
+        } else {
+            each->without_worker_since_ = 0;
+            each->was_short_of_workers_ = false;
+        }
+        return !has_tasks;
+    });
+    return with_tasks;
 }
 
 bool WorkerSharing::wants_worker() const {
@@ -96,23 +139,12 @@ void WorkerSharing::look_for_neglected() noexcept {
     Ticks now = ticks();
     if (now < list.next_look.load(std::memory_order_relaxed))
         return;
-    // An arena's destructor takes the lock, so these are let go of after it.
-    std::vector<std::shared_ptr<Arena>> wanting;
+    Arenas wanting;
     std::unique_lock lock(list.mutex, std::try_to_lock);
     if (!lock || now < list.next_look)
         return;
     list.next_look = now + time_between_looks();
-    std::erase_if(list.arenas, [&](WorkerSharing* each) {
-        each->listed_ = false; // first, so that a new task is seen here or lists the arena again
-        bool has_tasks = each->listed_ = each->unstarted_.sum() > 0;
-        if (!has_tasks)
-            each->has_enqueued_ = false;
-        if (auto arena = has_tasks ? each->arena_.weak_from_this().lock() : nullptr)
-            wanting.push_back(std::move(arena));
-        else
-            each->without_worker_since_ = 0;
-        return !has_tasks;
-    });
+    wanting = prune_list();
     auto highest = tbb::task_arena::priority::low;
     for (const auto& arena : wanting)
         if (arena->sharing.wants_worker())
@@ -124,17 +156,58 @@ void WorkerSharing::look_for_neglected() noexcept {
     }
 }
 
-// oneTBB keeps as many workers awake as arenas ask for. An arena with no task left asks for none,
-// although a worker may be blocked in its last one, and this arena's request then wakes nobody. So
-// a private arena asks for as many more as are inside others.
-void WorkerSharing::make_up_for_blocked_workers() {
-    int inside = shared_workers_inside(), here = arena_.observer().workers_inside();
-    if (arena_.dedicated() || inside <= here || here >= arena_.slots - arena_.reserved_slots ||
-        inside >= thread_limit() - 1 || has_asked_for_more_.exchange(true))
+int WorkerSharing::workers_elsewhere() const {
+    return shared_workers_inside() - arena_.observer().workers_inside();
+}
+
+bool WorkerSharing::needs_watchdog() {
+    return std::ranges::any_of(list.arenas,
+                               [](WorkerSharing* each) { return each->workers_elsewhere() > 0; });
+}
+
+void WorkerSharing::on_worker_entry() noexcept {
+    if (list.has_watchdog || stopped())
         return;
-    tbb::task_arena asking(inside - here, 0, tbb::task_arena::priority::low);
-    asking.initialize();
-    tbb_private::enqueue_task(asking, [](auto destroy) { destroy(); });
+    std::lock_guard lock(list.mutex);
+    start_watchdog_if_needed();
+}
+
+void WorkerSharing::start_watchdog_if_needed() noexcept {
+    if (!list.has_watchdog && needs_watchdog())
+        list.has_watchdog = start_housekeeping_thread("tbb watchdog", run_watchdog);
+}
+
+void WorkerSharing::run_watchdog() {
+    for (bool goes_on = true; goes_on;) {
+        std::this_thread::sleep_for(watchdog_period);
+        if (stopped())
+            hang_thread();
+        int missing = 0;
+        Arenas wanting;
+        {
+            std::lock_guard lock(list.mutex);
+            wanting = prune_list();
+            for (const auto& arena : wanting) {
+                WorkerSharing& each = arena->sharing;
+                bool is_short =
+                    each.wants_worker() && !arena->is_full() &&
+                    arena->observer().workers_inside() < arena->slots - arena->reserved_slots;
+                // Twice running, since workers may simply be on their way.
+                if (std::exchange(each.was_short_of_workers_, is_short) && is_short)
+                    missing = std::max(missing, each.workers_elsewhere());
+            }
+            list.has_watchdog = false; // first, so that a worker's entry is seen here or starts one
+            list.has_watchdog = goes_on = needs_watchdog();
+        }
+        if (goes_on)
+            ask_for_workers(missing);
+    }
+}
+
+void WorkerSharing::await_watchdog() {
+    for (;; std::this_thread::sleep_for(watchdog_period / 4))
+        if (std::lock_guard lock(list.mutex); !list.has_watchdog || !list.arenas.empty())
+            return;
 }
 
 void WorkerSharing::recall_worker(Ticks duration) {

@@ -42,6 +42,18 @@ std::optional<pthread_t> start_thread(std::size_t stack_size, std::function<void
     return std::nullopt;
 }
 
+bool start_housekeeping_thread(const char* name, void (*run)()) noexcept {
+    auto thread = start_thread(1 << 20, [run] {
+        Affinity::of_process().apply();
+        run();
+    });
+    if (thread) {
+        pthread_setname_np(*thread, name);
+        pthread_detach(*thread);
+    }
+    return thread.has_value();
+}
+
 ThreadAttributes ThreadAttributes::of_this_thread(Affinity cpus) {
     ThreadAttributes attributes{std::move(cpus), {}, getpriority(PRIO_PROCESS, 0)};
     pthread_sigmask(SIG_SETMASK, nullptr, &attributes.blocked_signals);

@@ -14,6 +14,10 @@ namespace pytbbobs {
 // Empty if the OS refuses. Otherwise the caller joins or detaches the thread.
 std::optional<pthread_t> start_thread(std::size_t stack_size, std::function<void()> run) noexcept;
 
+// A small, detached thread on the process's CPUs, whatever its creator is pinned to. False if the
+// OS refuses.
+bool start_housekeeping_thread(const char* name, void (*run)()) noexcept;
+
 // What `top` and /proc show. At most 15 bytes.
 inline void set_thread_name(const char* name) { pthread_setname_np(pthread_self(), name); }
 

@@ -65,17 +65,11 @@ void Parker::set_alarm(Clock::time_point time) {
 // oneTBB's wait has no timeout, so only another thread can end it. If the OS refuses that thread,
 // a periodic wait still ends with its work.
 void Parker::start_timer() {
-    if (registry.timer_running)
-        return;
-    if (auto timer = start_thread(1 << 20, run_timer)) {
-        pthread_detach(*timer);
-        registry.timer_running = true;
-    }
+    if (!registry.timer_running)
+        registry.timer_running = start_housekeeping_thread("tbb timer", run_timer);
 }
 
 void Parker::run_timer() {
-    set_thread_name("tbb timer");
-    Affinity::of_process().apply(); // its creator may be pinned
     std::unique_lock lock(registry.mutex);
     for (auto next_tick = Clock::now() + period;;) {
         bool ticks = passed(next_tick), is_needed = !ticks;

@@ -125,7 +125,6 @@ template <class Body> void enqueue(Work& work, Arena& arena, Body body) {
     auto task = make_task(work, arena, no_isolation, std::move(body), true);
     arena.sharing.on_task_enqueued();
     tbb_private::enqueue_task(arena.native(), std::move(task));
-    arena.sharing.make_up_for_blocked_workers();
 }
 
 } // namespace pytbbobs
