@@ -8,6 +8,7 @@ import logging
 import os
 import signal
 import threading
+import time
 from pathlib import Path
 
 import pytest
@@ -420,3 +421,16 @@ def test_an_unused_thread_that_is_ending_at_a_fork_keeps_nothing_in_the_child(ma
             assert os.waitpid(child, 0)[1] == 0
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@own_process
+def test_finalize_waits_for_the_thread_of_a_dropped_executor():
+    class SlowToFree:
+        def __del__(self):
+            time.sleep(0.8)  # longer than finalize() waits for anything else
+            freed.set()
+
+    local, freed = threading.local(), threading.Event()
+    tbb.ArenaExecutor(1).submit(lambda: setattr(local, "kept", SlowToFree())).result()
+    tbb.finalize()
+    assert freed.is_set()

@@ -191,7 +191,7 @@ def attempt(scenario, is_target):
 def check_nothing_is_left(limit, mask):
     gc.collect()
     for thread in threading.enumerate():
-        if thread.name.startswith(("pipeline", "ThreadPoolExecutor")):
+        if thread.is_alive() and thread.name.startswith(("pipeline", "ThreadPoolExecutor")):
             thread.join(PATIENCE / 10)
             gc.collect()  # a busy pipeline is garbage only once it has paused
             thread.join(PATIENCE)

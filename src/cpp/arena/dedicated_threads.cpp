@@ -11,6 +11,7 @@ namespace pytbbobs {
 namespace {
 
 PyObject* announcer = nullptr;
+std::atomic<int> without_owner{0};
 
 // Tells `threading` of the calling thread, for as long as this lives.
 class PythonThread {
@@ -72,10 +73,13 @@ DedicatedThreads::Owner::Owner(std::size_t stack_size)
 }
 
 DedicatedThreads::Owner::~Owner() {
-    if (threads_ && stopped())
+    if (threads_ && stopped()) {
         new std::shared_ptr(std::move(threads_));
-    else if (threads_)
+    } else if (threads_) {
+        threads_->has_lost_owner_ = true;
+        ++without_owner;
         threads_->end();
+    }
 }
 
 DedicatedThreads::DedicatedThreads(std::size_t stack_size)
@@ -84,9 +88,14 @@ DedicatedThreads::DedicatedThreads(std::size_t stack_size)
       process_(getpid()) {}
 
 DedicatedThreads::~DedicatedThreads() {
+    without_owner -= has_lost_owner_;
     if (process_ == getpid())
         for (const auto& thread : unjoined_)
             pthread_detach(thread->handle);
+}
+
+bool DedicatedThreads::others_outlive_their_arena() {
+    return without_owner > 0 && !this_threads_owner;
 }
 
 void DedicatedThreads::set_announcer(Ref announce) { announcer = announce.release(); }

@@ -92,6 +92,8 @@ class DedicatedThreads final : public permits::User,
     // Brief, once have_ended().
     void join();
     WaitList endings;
+    // Such threads have only their exit hooks and thread-local objects left to finish.
+    static bool others_outlive_their_arena();
 
     // `announce(name, number)` is called attached on each new thread. What it returns is called
     // when that thread ends.
@@ -129,6 +131,7 @@ class DedicatedThreads final : public permits::User,
     static inline thread_local const DedicatedThreads* this_threads_owner = nullptr;
     const std::size_t stack_size_;
     Settings arena_{};
+    bool has_lost_owner_ = false;
 
     // Tasks that have not started, less the threads that are awake and looking for one.
     alignas(64) std::atomic<int> unserved_{0};

@@ -47,6 +47,7 @@ void bind_limits(py::module_& module) {
     module.def("total_is_limited", permits::limited);
     module.def("shared_workers_started", shared_workers_started);
     module.def("finalize", finalize);
+    module.def("threads_outlive_their_arena", DedicatedThreads::others_outlive_their_arena);
 }
 
 void bind_dedicated_threads(py::module_& module) {

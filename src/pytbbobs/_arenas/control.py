@@ -14,6 +14,7 @@ from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 
 _MAX_THREADS = 2**16
+_FINALIZE_PAUSES = (0, 0.001, 0.004, 0.015, 0.03, 0.05, 0.1, 0.1, 0.2)
 
 
 class _ControlState(NamedTuple):
@@ -109,15 +110,15 @@ def finalize() -> None:
         )
     forget_implicit_arena()
     # A thread that has just finished a task, or been joined, lets go of its arena a moment later.
-    give_up_at = time.monotonic() + 0.5
-    while True:
+    # Only the pauses count towards giving up, since a collection can take any time.
+    for pause in _FINALIZE_PAUSES:
+        time.sleep(pause)
         gc.collect()
+        while _core.threads_outlive_their_arena():
+            time.sleep(0.001)
         if _core.finalize():
             limits.scheduler_started = False
             return
-        if time.monotonic() > give_up_at:
-            break
-        time.sleep(0.01)
     if "numba.np.ufunc.tbbpool" in sys.modules:
         raise RuntimeError(
             "numba's tbb threading layer keeps oneTBB's threads until the process ends: set "
