@@ -62,19 +62,22 @@ thread_local ChunkOwner chunk_owner;
 
 // Under the lock. It passes over those that threads are still filling. A chunk is as old as its
 // last event, since the trace is complete only from then.
-void drop_oldest_chunk() {
-    auto last_end = [](const Chunk* chunk) {
-        return chunk->owners == 1 ? chunk->events[chunk->used - 1].end : never;
-    };
-    auto found = std::ranges::min_element(chunks.oldest_first, {}, last_end);
-    if (found == chunks.oldest_first.end() || last_end(*found) == never)
-        return;
-    Chunk& chunk = **found;
-    chunks.oldest_first.erase(found);
-    chunks.events_left += std::ssize(chunk.events);
-    missing += static_cast<std::int64_t>(chunk.used.load());
-    complete_from = std::max(complete_from.load(), last_end(&chunk));
-    chunk.release();
+void drop_oldest_chunks(std::int64_t room_wanted) {
+    std::vector<std::pair<Ticks, std::list<Chunk*>::iterator>> by_age;
+    for (auto each = chunks.oldest_first.begin(); each != chunks.oldest_first.end(); ++each)
+        if (const Chunk& chunk = **each; chunk.owners == 1)
+            by_age.emplace_back(chunk.events[chunk.used - 1].end, each);
+    std::ranges::sort(by_age, {}, [](const auto& entry) { return entry.first; });
+    for (auto [last_end, place] : by_age) {
+        if (chunks.events_left >= room_wanted)
+            return;
+        Chunk& chunk = **place;
+        chunks.oldest_first.erase(place);
+        chunks.events_left += std::ssize(chunk.events);
+        missing += static_cast<std::int64_t>(chunk.used.load());
+        complete_from = std::max(complete_from.load(), last_end);
+        chunk.release();
+    }
 }
 
 // Chunks start small, so that many quiet threads do not use up the capacity.
@@ -86,12 +89,10 @@ Chunk* claim_chunk(std::uint64_t session) {
     if (own_chunk)
         std::exchange(own_chunk, nullptr)->release();
     std::lock_guard lock(chunks.mutex);
-    size = std::min(size, std::clamp<std::int64_t>(chunks.capacity / 64, 1, 2048));
-    for (auto before = chunks.events_left - 1;
-         chunks.keeps_last && chunks.events_left < size && before < chunks.events_left;) {
-        before = chunks.events_left;
-        drop_oldest_chunk();
-    }
+    std::int64_t portion = std::max<std::int64_t>(chunks.capacity / 64, 1);
+    size = std::min<std::int64_t>({size, portion, 2048});
+    if (chunks.keeps_last && chunks.events_left < size)
+        drop_oldest_chunks(portion); // many at once, since that looks at them all
     if (!chunks.keeps_last && (size = std::min(size, chunks.events_left)) == 0) {
         complete_until = std::min(complete_until.load(), ticks());
         return nullptr;
