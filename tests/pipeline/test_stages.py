@@ -494,3 +494,52 @@ def test_every_kind_of_block_tells_resources_of_its_exception(how):
     with pytest.raises(KeyError):
         asyncio.run(main())
     assert endings == [KeyError]
+
+
+OUTER_PIPELINES = {
+    "fused": tbb.Pipeline,
+    "another arena": lambda inner: tbb.Pipeline(inner, tbb.TaskArena(2)),
+    "merged": lambda inner: tbb.Pipeline.merge(inner, []),
+    "twice removed": lambda inner: tbb.Pipeline(tbb.Pipeline.merge(inner), max_in_flight=3),
+}
+
+
+@pytest.mark.parametrize("outer", OUTER_PIPELINES.values(), ids=OUTER_PIPELINES)
+@pytest.mark.parametrize("items", [1, 10**9])
+@pytest.mark.parametrize("ending", ["stage", "loop", "async loop", "break"])
+def test_the_resources_of_a_source_end_as_the_outer_run_does(outer, items, ending):
+    endings, ended = [], threading.Event()
+
+    class Transaction(contextlib.AbstractContextManager):
+        def __exit__(self, kind, *_):
+            endings.append(kind), ended.set()
+
+    async def read_async():
+        async with pipeline:
+            async for _ in pipeline:
+                raise KeyError
+
+    inner = tbb.Pipeline(range(items)).map(lambda *_: 0, 1, setup=Transaction)
+    pipeline = outer(inner).map({}.__getitem__ if ending == "stage" else abs)
+    with contextlib.suppress(KeyError):
+        if ending == "async loop":
+            asyncio.run(read_async())
+        with pipeline:
+            for _ in pipeline:
+                if ending == "break":
+                    break
+                raise KeyError
+    expect(ended)
+    assert endings == [None if ending == "break" else KeyError]
+
+
+@pytest.mark.parametrize("outer", OUTER_PIPELINES.values(), ids=OUTER_PIPELINES)
+def test_each_run_raises_what_closing_the_resource_of_its_source_raised(outer):
+    class Transaction(contextlib.AbstractContextManager):
+        def __exit__(self, *_):
+            raise OSError("no commit")
+
+    pipeline = outer(tbb.Pipeline(range(5)).map(lambda *_: 0, 1, setup=Transaction)).map(abs)
+    for _ in range(2):
+        with pytest.raises(OSError, match="no commit"):
+            pipeline.run()

@@ -94,10 +94,14 @@ class Pipeline(HasState, Generic[T]):
         *,
         progress: bool = False,
     ) -> None:
+        sources = source.sources if isinstance(source, Merged) else [source]
         if source is not NO_SOURCE:
-            arguments.check_sources(source.sources if isinstance(source, Merged) else [source])
+            arguments.check_sources(sources)
+        inner: tuple[PipelineState, ...] = tuple(
+            each._pytbbobs for each in sources if isinstance(each, Pipeline)
+        )
         arenas, bound = arguments.checked_arenas(arena), arguments.checked_bound(max_in_flight)
-        plan = Plan(source, arenas, current_explicit_arena(), bool(ordered), bound)
+        plan = Plan(source, arenas, current_explicit_arena(), bool(ordered), bound, inner)
         # A subclass that changes its results has to be read as any other iterable is.
         is_pipeline = getattr(type(source), "__iter__", None) is Pipeline.__iter__
         self._pytbbobs = PipelineState(plan, progress, source._pytbbobs if is_pipeline else None)

@@ -3,7 +3,8 @@
 import contextvars
 import dataclasses
 import enum
-from typing import Any, Final, Literal, NamedTuple
+import weakref
+from typing import Any, Final, Literal, NamedTuple, Protocol
 
 from pytbbobs._arenas.private import Where, has_fixed_slots, slots_of
 from pytbbobs._arenas.state import ArenaState
@@ -28,6 +29,12 @@ class Merged(NamedTuple):
     sources: tuple[Any, ...]
 
 
+class SourcePipeline(Protocol):
+    """The state of a pipeline that is another's source."""
+
+    next_reader: weakref.ref[Any] | None
+
+
 class Window(NamedTuple):
     """How many items one segment may hold. Between the two, that follows their rate."""
 
@@ -42,6 +49,7 @@ class Plan:
     enclosing_arena: ArenaState | None
     ordered: bool
     max_in_flight: int | Literal["auto"] | None
+    source_pipelines: tuple[SourcePipeline, ...]
     stages: list[Stage] = dataclasses.field(default_factory=list)
     variables: contextvars.Context = dataclasses.field(default_factory=copy_for_later_calls)
 

@@ -47,7 +47,7 @@ class Run:
     """Nothing in the graph refers to this, so a finished run goes with its last reference."""
 
     _started = closed = _finished = False
-    graph_was_shown = is_in_block = False
+    graph_was_shown = is_in_block = _is_a_source = False
     has_ending = False  # it is known what the stages' resources are to be exited with
 
     def __init__(self, plan: Plan) -> None:
@@ -56,6 +56,7 @@ class Run:
         self.graph, self.segments = self._parts.graph, self._parts.segments
         self._graph = self.graph._pytbbobs
         self._held: list[object] = []  # helper threads, until the graph is idle
+        self._source_runs: list[Run] = []  # their resources end with this run's
         self._stopped = _core.Latch()
         self._lock = threading.RLock()  # keeps starting apart from closing
 
@@ -82,9 +83,20 @@ class Run:
             self._started = True
             if self._parts.arenas.with_setup:
                 _with_setup.add(self)
+            for source in self.plan.source_pipelines:
+                source.next_reader = weakref.ref(self)
             self._reserve(1)
             self._held += map(_core.HelperRequest, self._parts.arenas.used)
             self._parts.start(loop)
+
+    def add_source_run(self, run: "Run") -> None:
+        with self._lock:
+            if not self.closed and (run._holds_resources() or run.plan.source_pipelines):
+                self._source_runs.append(run)
+                run._is_a_source = True
+
+    def _holds_resources(self) -> bool:
+        return bool(self._parts.arenas.with_setup or self._source_runs)
 
     def _reserve(self, count: int) -> None:
         """Keeps the graph from counting as idle between items."""
@@ -110,9 +122,9 @@ class Run:
             raise
         finally:
             try:
-                self.close(was_left=was_left)
+                self._close_after_loop(was_left)
                 self.wait(timeouts)
-                if self._finished:
+                if self._finished and not self._is_a_source:
                     self.raise_closing_failure()
             finally:
                 del self  # a traceback keeps this frame
@@ -126,7 +138,7 @@ class Run:
     def _timeouts_after_failure(self, exception: BaseException) -> Timeouts:
         if not isinstance(exception, Exception):
             return timeouts_after(exception)
-        holds_resources = self._parts.arenas.with_setup and is_ordinary(exception)
+        holds_resources = self._holds_resources() and is_ordinary(exception)
         return AFTER_BREAK if holds_resources else AFTER_FAILURE
 
     async def async_results(self) -> AsyncGenerator[Any, None]:
@@ -152,7 +164,7 @@ class Run:
                     await loop.let_others_run()
                     turn_ends = time.monotonic() + 0.002
             self._finish_or_raise()
-            if self._parts.arenas.with_setup:
+            if self._holds_resources():
                 timeouts = IN_FULL
         except GeneratorExit:
             was_left = True
@@ -164,9 +176,9 @@ class Run:
             raise
         finally:
             try:
-                self.close(was_left=was_left)
+                self._close_after_loop(was_left)
                 await self.wait_async(timeouts)
-                if self._finished:
+                if self._finished and not self._is_a_source:
                     self.raise_closing_failure()
             finally:
                 del self
@@ -181,17 +193,24 @@ class Run:
         if (exception := self.finish()) is not None:
             raise exception
 
-    def close(self, cause: BaseException | None = None, *, was_left: bool = False) -> None:
+    def _close_after_loop(self, was_left: bool) -> None:
+        """A loop cannot tell whether its body raised, but a `with` block or an outer run can."""
+        self.close(keeps_resources=self._is_a_source or (was_left and self.is_in_block))
+
+    def close(self, cause: BaseException | None = None, *, keeps_resources: bool = False) -> None:
         """Every step is safe to repeat, since an interrupt can end this anywhere.
 
-        What the stages' `setup` made is exited with the first `cause`. A loop that `was_left`
-        cannot tell whether its body raised, so a `with` block around it gives the cause.
+        What the stages' `setup` made is exited with the `cause` of the first call that does not
+        keep it.
         """
         if _core.stopped():
             return
         parts = self._parts
         with self._lock:
-            if not self.has_ending and not (was_left and self.is_in_block):
+            if not self.has_ending and not keeps_resources:
+                for run in self._source_runs:
+                    is_for_its_block = cause is None and run.is_in_block and not run._finished
+                    run.close(cause, keeps_resources=is_for_its_block)
                 if parts.arenas.with_setup:
                     parts.ending.exception = cause
                 self.has_ending = True
@@ -237,6 +256,8 @@ class Run:
                     )
             for stage in parts.executor_stages:
                 stage.wait(for_stages)
+        for run in self._source_runs if self.has_ending else ():
+            run.wait(timeouts)
         threads = [(reader.thread, reader.is_reading()) for reader in parts.readers]
         threads += [(parts.loop.thread, True)] if parts.loop and parts.loop.thread else []
         blocked_until = time.monotonic() + for_source
@@ -252,7 +273,7 @@ class Run:
             await parts.loop.loop.join_tasks(timeouts[0])
         if not _core.stopped() and (
             not self._stopped.wait(0)
-            or parts.arenas.with_setup
+            or self._holds_resources()
             or any(reader.thread.is_alive() for reader in parts.readers)
             or any(stage.is_busy() for stage in parts.executor_stages)
         ):
@@ -262,6 +283,8 @@ class Run:
         """Once: what closing a `setup`'s resource raised, such as a commit that failed."""
         if not (failures := self._parts.ending.failures).seen:
             failures.raise_first()
+        for run in self._source_runs:
+            run.raise_closing_failure()
 
 
 def _close_those_with_setup() -> None:

@@ -23,6 +23,7 @@ class PipelineState:
         self._run: Run | None = None
         self._results: weakref.ref[object] | None = None  # of the run, once it has been claimed
         self._closed_unused = self.is_in_block = False
+        self.next_reader: weakref.ref[Run] | None = None  # a run that has this as a source
 
     def enter_block(self) -> None:
         self.is_in_block = True
@@ -64,6 +65,9 @@ class PipelineState:
             if not run or self._results or len(run.plan.stages) != len(plan.stages):
                 run = Run(plan)
             run.is_in_block = any(member.is_in_block for member in members)
+            reader, self.next_reader = self.next_reader, None
+            if reader and (outer := reader()):
+                outer.add_source_run(run)
             results = read(run)
             for member in members:
                 member.set_run(run, results)
