@@ -247,7 +247,7 @@ class TaskArena(HasState):
 
     @contextlib.contextmanager
     def parallel_phase(self, *, fast_leave: bool = False) -> Iterator[None]:
-        """Hints that more work is coming, so that idle shared workers stay for the `with` block.
+        """Hints that more work is coming, so that idle shared workers are slower to leave.
 
         Args:
             fast_leave: Has them leave at once when the block ends.

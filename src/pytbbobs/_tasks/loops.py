@@ -182,7 +182,7 @@ def parallel_scan(
         scan: `scan(part, total, is_final)` returns `total` with the part added. It may see an index
             twice, but exactly once with `is_final`, when `total` is that of all before the part.
             Store results only in that call.
-        combine: `combine(left, right)` joins two totals in order.
+        combine: `combine(left, right)` joins two totals in order. `left` is a deep copy.
 
     Raises:
         TypeError: `identity` or a total cannot be copied.
