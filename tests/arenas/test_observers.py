@@ -336,3 +336,36 @@ def test_an_async_hook_is_refused_by_name(arena):
 
     with pytest.raises(TypeError, match="on_scheduler_exit cannot be an `async def`"):
         Async(arena).observe()
+
+
+def test_a_block_warns_if_a_busy_thread_gets_no_exit(arena):
+    gate = Gate()
+    with pytest.warns(RuntimeWarning, match="gets no on_scheduler_exit"), Log(arena) as log:
+        arena.enqueue(gate, None)
+        expect(gate.entered)
+    gate.open()
+    kinds = [kind for kind, *_ in log.events]
+    assert kinds.count("exit") < kinds.count("entry")
+
+
+def test_a_block_ends_although_a_subclass_has_its_own_close(arena):
+    class Connections(Log):
+        def close(self):
+            self.closed = True
+
+    with Connections(arena) as log:
+        arena.execute(int)
+    assert log.closed and not log.is_observing()
+
+
+@pytest.mark.parametrize(
+    ("name", "hook"),
+    [("on_scheduler_enter", "on_scheduler_entry"), ("on_exit", "on_scheduler_exit")],
+)
+def test_a_misspelt_hook_is_named(arena, name, hook):
+    misspelt = type("Misspelt", (tbb.TaskSchedulerObserver,), {name: lambda *_: None})
+    with pytest.warns(RuntimeWarning, match=f"Misspelt.{name} .* did you mean {hook}"):
+        with misspelt(arena):
+            pass
+    with type("HasHelper", (Log,), {name: lambda *_: None})(arena) as log:
+        assert log.is_observing()

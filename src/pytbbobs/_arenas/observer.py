@@ -15,6 +15,7 @@ from pytbbobs._runtime import checks, cpu_lists
 from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState, missing_super_init
 
+_HOOKS = ("on_first_entry", "on_scheduler_entry", "on_scheduler_exit")
 # Guards switching observers on and off. No hook is called or waited for under it.
 _switch = threading.RLock()
 
@@ -108,12 +109,28 @@ class _Observing(HasState, metaclass=_ObserverType):
             self.observe(False)
 
     def __enter__(self) -> Self:
-        """Turns the observer on. The end of the block calls `close()`."""
+        """Turns the observer on. The end of the block calls `close()`.
+
+        It gives a RuntimeWarning if that leaves a thread without its `on_scheduler_exit`.
+        """
         self.observe(True)
         return self
 
     def __exit__(self, *exception: object) -> None:
-        self.close()
+        try:
+            had_exits = self.close()
+        finally:
+            if self.is_observing():  # a subclass has a close() of its own
+                had_exits = _Observing.close(self)
+        needs_exits = _is_overridden(self, "on_scheduler_exit")
+        if had_exits is False and needs_exits and not (any(exception[:1]) or _core.stopped()):
+            checks.warn(
+                RuntimeWarning(
+                    "a thread was still busy in the arena a second after the observer's block "
+                    "ended, and gets no on_scheduler_exit: wait for the work inside the block, or "
+                    "end it with close(timeout=None)"
+                )
+            )
 
     def __repr__(self) -> str:
         on = "_pytbbobs" in vars(self) and self.is_observing()
@@ -167,14 +184,32 @@ class TaskSchedulerObserver(_Observing):
         """Called when a thread that had an entry leaves the arena. `is_worker` is as on entry."""
 
 
-def _find_overrides(observer: Any, observed: ArenaState) -> None:
-    def is_overridden(hook: str) -> bool:
-        checks.function(hook, getattr(observer, hook))
-        function = getattr(getattr(observer, hook), "__func__", None)
-        return function is not getattr(TaskSchedulerObserver, hook)
+def _is_overridden(observer: object, hook: str) -> bool:
+    method = getattr(observer, hook, None)
+    inherited = getattr(TaskSchedulerObserver, hook)
+    return method is not None and getattr(method, "__func__", None) is not inherited
 
-    hooks = ("on_first_entry", "on_scheduler_entry", "on_scheduler_exit")
-    observer._pytbbobs.core.set_overrides(observer, *map(is_overridden, hooks))
+
+def _find_overrides(observer: Any, observed: ArenaState) -> None:
+    for hook in _HOOKS:
+        checks.function(hook, getattr(observer, hook))
+    first_entry, entry, exit = (_is_overridden(observer, hook) for hook in _HOOKS)
+    if not (first_entry or entry):
+        _warn_of_misspelling(observer, "on_scheduler_entry", ("entry", "enter"))
+    if not exit:
+        _warn_of_misspelling(observer, "on_scheduler_exit", ("exit", "leave"))
+    observer._pytbbobs.core.set_overrides(observer, first_entry, entry, exit)
+
+
+def _warn_of_misspelling(observer: object, hook: str, endings: tuple[str, ...]) -> None:
+    for name in dir(type(observer)):
+        if name.startswith("on_") and name.endswith(endings) and name not in _HOOKS:
+            checks.warn(
+                RuntimeWarning(
+                    f"{type(observer).__name__}.{name} is not a hook, so the observer will not "
+                    f"call it: did you mean {hook}?"
+                )
+            )
 
 
 @public
