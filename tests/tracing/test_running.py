@@ -148,3 +148,30 @@ def test_a_stuck_consumer_is_found_and_shown():
     assert ("stuck", "results") in {(each.kind, each.subject) for each in trace.findings()}
     with pytest.raises(TypeError, match="open text file"):
         tbb.dump_state_on(10, "state.txt")
+
+
+def test_a_resource_that_hangs_in_closing_is_shown():
+    class Resource:
+        def close(self):
+            gate(None)
+
+    gate = Gate()
+    finished = in_thread(tbb.Pipeline([1]).map(lambda *_: 0, setup=Resource).run)
+    expect(gate.entered)
+    text = dumped()
+    gate.open(), finished()
+    assert "is in no call, but at:" in text and "in close\n" in text and "main thread" in text
+
+
+def test_a_hook_that_hangs_is_shown(arena):
+    class Blocked(tbb.TaskSchedulerObserver):
+        def on_scheduler_entry(self, is_worker):
+            gate(None)
+
+    gate = Gate()
+    with Blocked(arena):
+        arena.enqueue(int)
+        expect(gate.entered)
+        text = dumped()
+        gate.open()
+    assert "in on_scheduler_entry\n" in text

@@ -39,9 +39,11 @@ def dump_state(file: TextIO | None = None) -> None:
         for key in node["ids"]
     }
     runs = [each.pipeline for each in subjects if isinstance(each, GraphState) and each.pipeline]
-    lines += _threads(names, {run.consumer_thread for run in runs if run.consumer_busy_since()})
-    text = "\n".join(lines) or "No graph has unfinished work, and no call is running."
-    print(text, file=file or sys.stderr, flush=True)
+    calls = _running_calls(names)
+    if not (lines or calls):
+        lines.append("No graph has unfinished work, and no call is running.")
+    lines += _threads(calls, {run.consumer_thread for run in runs if run.consumer_busy_since()})
+    print("\n".join(lines), file=file or sys.stderr, flush=True)
 
 
 @public
@@ -57,6 +59,8 @@ def dump_state_on(signum: int, file: TextIO | None = None) -> None:
     Raises:
         ValueError: This is not the main thread, or there is no such signal.
     """
+    if not isinstance(signum, int):
+        raise TypeError(f"signum must be a number such as signal.SIGUSR1, not {signum!r}")
     if file is not None and not hasattr(file, "write"):
         raise TypeError(f"file must be an open text file or None, not {file!r}")
 
@@ -90,44 +94,55 @@ def _graph(graph: GraphState) -> Iterator[str]:
         stages = formatting.printable(" >> ".join(list(graph.nodes)[:_MOST_NODES]))
         yield f"Pipeline {stages} {cause} {pipeline.waits_for()}"
     else:
-        yield f"Graph {graph.public.name or 'with no name'!r} {cause}"
+        name = graph.public.name
+        yield f"Graph {name!r} {cause}" if name else f"An unnamed graph {cause}"
     if graph.core.cancelled():
         yield "  It has been cancelled."
     for row in rows[:_MOST_NODES]:
         oldest = f", the oldest for {formatting.duration(row.oldest_seconds)}" * bool(row.running)
         yield f"  {row.name!r}: {row.queued:,} queued, {row.running:,} running{oldest}"
     shown: dict[str, int] = {}
-    for name, frames in pipeline.awaiting_frames() if pipeline else ():
-        shown[name] = shown.get(name, 0) + 1
-        if shown[name] <= _MOST_AWAITING:
-            yield f"  A call of {name!r} is awaiting:"
+    for stage, frames in pipeline.awaiting_frames() if pipeline else ():
+        shown[stage] = shown.get(stage, 0) + 1
+        if shown[stage] <= _MOST_AWAITING:
+            yield f"  A call of {stage!r} is awaiting:"
             yield _stack((frame, frame.f_lineno) for frame in frames)
     yield ""
 
 
-def _threads(names: dict[int, str], consumers: set[int]) -> Iterator[str]:
-    """The oldest call comes first. The main thread is shown too, as it is most often the waiter."""
-    running, frames, now = _core.running_calls(), sys._current_frames(), _core.ticks()
-    threads = {thread.ident: thread.name for thread in threading.enumerate()}
+def _running_calls(names: dict[int, str]) -> dict[int, list[str]]:
+    """By thread, with the oldest call first."""
+    running, now = _core.running_calls(), _core.ticks()
     calls: dict[int, list[str]] = {}
     for _, ident, node, _, start in sorted(running, key=lambda call: call[4]):
         age = formatting.duration(max(0, now - start) * _core.seconds_per_tick())
         calls.setdefault(ident, []).append(f"{names.get(node, 'a task')!r} for {age}")
+    return calls
+
+
+def _threads(calls: dict[int, list[str]], consumers: set[int]) -> Iterator[str]:
+    """The main thread is shown too, as it is most often the waiter."""
+    frames, main = sys._current_frames(), threading.main_thread().ident
+    listed = {thread.ident: thread for thread in threading.enumerate()}
+
+    def name(ident: int) -> str:
+        return repr(listed[ident].name if ident in listed else f"worker {ident}")
+
     for ident, open_calls in calls.items():
-        name = threads.get(ident, f"worker {ident}")
-        yield f"Thread {name!r} has been in {', and inside that in '.join(open_calls)}:"
+        yield f"Thread {name(ident)} has been in {', and inside that in '.join(open_calls)}:"
         yield _stack_of_thread(frames.get(ident))
-    main = threading.main_thread().ident
-    for ident in (consumers & frames.keys()) - {main, *calls}:
-        yield f"Thread {threads.get(ident, ident)!r}, a pipeline's consumer, is at:"
+    for ident in sorted(frames.keys() - {main, *calls}):
+        if ident in consumers:
+            yield f"Thread {name(ident)}, a pipeline's consumer, is at:"
+        elif ident not in listed or isinstance(listed[ident], threading._DummyThread):
+            # A native thread has Python frames only while it runs something, such as a hook.
+            yield f"Thread {name(ident)} is in no call, but at:"
+        else:
+            continue
         yield _stack_of_thread(frames[ident])
-    if main in frames and main not in calls and (calls or any(map(_is_open, registry.living()))):
+    if main in frames and main not in calls:
         yield "The main thread is at:"
         yield _stack_of_thread(frames[main])
-
-
-def _is_open(subject: object) -> bool:
-    return isinstance(subject, GraphState) and not subject.core.idle()
 
 
 def _stack_of_thread(innermost: FrameType | None) -> str:
