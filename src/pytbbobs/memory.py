@@ -128,7 +128,10 @@ def _nodes_of(where: object) -> list[int]:
     if isinstance(where, Constraints):
         where = TaskArena(where, 0)
     if not isinstance(where, TaskArena):
-        raise TypeError(f"where must be a TaskArena or Constraints, not {where!r}")
+        raise TypeError(
+            f"where must be a TaskArena or Constraints, not {where!r}: name a NUMA node as "
+            "Constraints(numa_id=...)"
+        )
     if len(_kernels_nodes()) < 2:
         return []
     cpus = where.cpus

@@ -208,7 +208,7 @@ def test_a_wrong_number_of_results_names_the_stage_and_both_counts():
         return batch
 
     until_failure(tbb.Pipeline("abc").map_batches(model, 3), ValueError, "'model'.* 2 .* 3 items")
-    until_failure(tbb.Pipeline("abc").map_batches(len, 3), TypeError, "each of its 3 items, not 3")
+    until_failure(tbb.Pipeline("abc").map_batches(len, 3), TypeError, "its 3 items, .* the int 3")
     failures = []
     assert list(tbb.Pipeline("abc").map_batches(model, 3, on_error=failures.append)) == []
     assert [failure.message for failure in failures] == ["a", "b", "c"]
@@ -543,3 +543,8 @@ def test_each_run_raises_what_closing_the_resource_of_its_source_raised(outer):
     for _ in range(2):
         with pytest.raises(OSError, match="no commit"):
             pipeline.run()
+
+
+def test_an_apply_function_that_returns_nothing_is_told_so():
+    with pytest.raises(TypeError, match="must return or yield items, not None"):
+        tbb.Pipeline([1]).apply(lambda items: list(items).sort()).run()

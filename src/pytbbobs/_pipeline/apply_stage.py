@@ -7,7 +7,7 @@ from pytbbobs import _core
 from pytbbobs._pipeline.stage import END, NOT_READY
 
 
-class Upstream:
+class ItemIterator:
     """The items that leave the segment before."""
 
     def __init__(self, graph: _core.Graph, output: _core.SegmentOutput) -> None:
@@ -40,10 +40,14 @@ class Upstream:
 
 
 def applied(
-    function: Callable[[Upstream], Iterable[Any]], upstream: Upstream, results: _core.SegmentInput
+    function: Callable[[ItemIterator], Iterable[Any]],
+    upstream: ItemIterator,
+    results: _core.SegmentInput,
 ) -> Generator[Any, None, None]:
     try:
-        yield from function(upstream)
+        if (items := function(upstream)) is None:
+            raise TypeError("the function of an apply stage must return or yield items, not None")
+        yield from items
     except GeneratorExit:
         return
     except Exception as exception:

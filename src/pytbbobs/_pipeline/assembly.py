@@ -44,7 +44,7 @@ class Assembly:
         self.stage_cores: list[_core.Node] = []
         self.async_stages: list[AsyncStage] = []
         self.executor_stages: list[ExecutorStage] = []
-        self.upstreams: list[apply_stage.Upstream] = []
+        self.upstreams: list[apply_stage.ItemIterator] = []
         self.readers: list[Reader] = []  # those that have been started
         self._heads: list[Stage] = []  # of each segment but the first
         windows = plan.windows(self.arenas.default_concurrency)
@@ -131,7 +131,7 @@ class Assembly:
         reader.start()
 
     def _start_own_thread(self, stage: Stage, before: Segment, segment: Segment) -> None:
-        upstream = apply_stage.Upstream(self.core, before.output)
+        upstream = apply_stage.ItemIterator(self.core, before.output)
         self.upstreams.append(upstream)
         function = stage.function
         if stage.kind == "batch":

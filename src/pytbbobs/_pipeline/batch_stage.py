@@ -11,7 +11,7 @@ from collections.abc import Generator, Iterable, Mapping, Set, Sized
 from typing import Any
 
 from pytbbobs import _core
-from pytbbobs._pipeline.apply_stage import Upstream
+from pytbbobs._pipeline.apply_stage import ItemIterator
 from pytbbobs._pipeline.stage import END, NOT_READY, Stage, name_of
 
 
@@ -40,7 +40,7 @@ def close(batch: list[Any]) -> list[Any]:
 
 
 def timed_batches(
-    stage: Stage, node: _core.Node, upstream: Upstream
+    stage: Stage, node: _core.Node, upstream: ItemIterator
 ) -> Generator[list[Any], None, None]:
     size, timeout, get = stage.batch_size, stage.timeout or 0.0, upstream.get
     sent: weakref.ref[_OpenBatch] | None = None
@@ -95,8 +95,8 @@ def _one_for_each(name: str, batch: list[Any], returned: object) -> list[Any]:
         if inspect.iscoroutine(returned):
             returned.close()
         raise TypeError(
-            f"stage {name!r} must return a result for each of its {len(batch)} items, not "
-            f"{returned!r}"
+            f"stage {name!r} must return a result for each of its {len(batch)} items, but it "
+            f"returned the {type(returned).__name__} {returned!r}"
         )
     # Iterating over these gives keys, characters or column names, of which there may be as many.
     if isinstance(returned, Mapping | Set | str | bytes) or hasattr(returned, "columns"):

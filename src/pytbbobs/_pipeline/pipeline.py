@@ -66,6 +66,8 @@ class Pipeline(HasState, Generic[T]):
         [1, 3]
     """
 
+    _pytbbobs: PipelineState
+
     @overload
     def __init__(
         self,
@@ -97,9 +99,7 @@ class Pipeline(HasState, Generic[T]):
         sources = source.sources if isinstance(source, Merged) else [source]
         if source is not NO_SOURCE:
             arguments.check_sources(sources)
-        inner: tuple[PipelineState, ...] = tuple(
-            each._pytbbobs for each in sources if isinstance(each, Pipeline)
-        )
+        inner = tuple(each._pytbbobs for each in sources if isinstance(each, Pipeline))
         arenas, bound = arguments.checked_arenas(arena), arguments.checked_bound(max_in_flight)
         plan = Plan(source, arenas, current_explicit_arena(), bool(ordered), bound, inner)
         # A subclass that changes its results has to be read as any other iterable is.

@@ -14,7 +14,7 @@ def parse(name: str, value: object) -> list[int]:
     """A list in text, or any iterable of numbers. Keeps their order."""
     if isinstance(value, bytes | bytearray) or not isinstance(value, Iterable):
         raise TypeError(
-            f'{name} must be a set of CPU numbers or a list such as "0-3,8", not {value!r}'
+            f'{name} must be a set of CPU numbers or a string such as "0-3,8", not {value!r}'
         )
     numbers = _numbers_in(name, value) if isinstance(value, str) else value
     return [checks.within(f"a CPU in {name}", cpu, 0, _LAST_CPU) for cpu in numbers]

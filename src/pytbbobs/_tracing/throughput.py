@@ -31,7 +31,7 @@ _REMEDIES = {
     "order.",
 }
 _MORE_THREADS = {
-    "stage": "Give it a concurrency above {}, which gets it threads of its own.",
+    "stage": "Give it a concurrency above {}: the pipeline adds threads to match.",
     "pool": "Raise max_workers above {}.",
 }
 _MORE_SLOTS = "Run it in a dedicated arena with a max_concurrency above {}."
