@@ -506,7 +506,7 @@ OUTER_PIPELINES = {
 
 @pytest.mark.parametrize("outer", OUTER_PIPELINES.values(), ids=OUTER_PIPELINES)
 @pytest.mark.parametrize("items", [1, 10**9])
-@pytest.mark.parametrize("ending", ["stage", "loop", "async loop", "break"])
+@pytest.mark.parametrize("ending", ["stage", "loop", "async loop", "inner block", "break"])
 def test_the_resources_of_a_source_end_as_the_outer_run_does(outer, items, ending):
     endings, ended = [], threading.Event()
 
@@ -517,14 +517,17 @@ def test_the_resources_of_a_source_end_as_the_outer_run_does(outer, items, endin
     async def read_async():
         async with pipeline:
             async for _ in pipeline:
-                raise KeyError
+                break
+            for _ in range(10):  # turns in which the dropped iterator is closed
+                await asyncio.sleep(0)
+            raise KeyError
 
     inner = tbb.Pipeline(range(items)).map(lambda *_: 0, 1, setup=Transaction)
     pipeline = outer(inner).map({}.__getitem__ if ending == "stage" else abs)
     with contextlib.suppress(KeyError):
         if ending == "async loop":
             asyncio.run(read_async())
-        with pipeline:
+        with inner if ending == "inner block" else pipeline:
             for _ in pipeline:
                 if ending == "break":
                     break

@@ -47,7 +47,7 @@ class Run:
     """Nothing in the graph refers to this, so a finished run goes with its last reference."""
 
     _started = closed = _finished = False
-    graph_was_shown = is_in_block = _is_a_source = False
+    graph_was_shown = is_in_block = _is_a_source = _outer_run_was_left = False
     has_ending = False  # it is known what the stages' resources are to be exited with
 
     def __init__(self, plan: Plan) -> None:
@@ -172,7 +172,8 @@ class Run:
         except BaseException as exception:
             if isinstance(exception, Exception):
                 timeouts = self._timeouts_after_failure(exception)
-            self.close(exception)
+            # An outer run cancels the task that reads this one, however it has ended.
+            self.close(exception, keeps_resources=self._is_a_source)
             raise
         finally:
             try:
@@ -208,17 +209,16 @@ class Run:
         parts = self._parts
         with self._lock:
             if not self.has_ending and not keeps_resources:
-                for run in self._source_runs:
-                    is_for_its_block = cause is None and run.is_in_block and not run._finished
-                    run.close(cause, keeps_resources=is_for_its_block)
-                if parts.arenas.with_setup:
+                if self._holds_resources():
                     parts.ending.exception = cause
                 self.has_ending = True
             self.closed = True
             if self._stopped.is_set():
+                self._close_source_runs()
                 return self._end_threads()
         if not self._finished or not all(each.has_ended for each in parts.upstreams):
             self.graph.cancel()
+        self._close_source_runs()  # only now, or a stage would take their end for the input's
         for segment in self.segments:
             segment.input.stop()
         if parts.loop:
@@ -228,6 +228,15 @@ class Run:
                 source.close()
         self._reserve(0)
         self._graph.when_idle.add(self._release)
+
+    def _close_source_runs(self) -> None:
+        cause, was_left = (
+            self._parts.ending.exception,
+            self._outer_run_was_left or not self._finished,
+        )
+        for run in self._source_runs if self.has_ending else ():
+            run._outer_run_was_left = was_left
+            run.close(cause, keeps_resources=cause is None and was_left and run.is_in_block)
 
     def _release(self) -> None:
         with self._lock:
