@@ -194,7 +194,7 @@ void ArenaObserver::on_scheduler_entry(bool is_worker) {
     if (slot.is_worker && !dedicated) {
         ++worker_entries_;
         on_shared_worker_entry();
-        WorkerSharing::on_worker_entry();
+        WorkerSharing::reconsider_watchdog();
     }
     if (!on_main_thread())
         set_threads_started(true);

@@ -167,8 +167,10 @@ void on_counted_thread_end() { count_own_threads(-1); }
 
 void on_shared_worker_entry() {
     thread_local bool counted = false;
-    if (!std::exchange(counted, true))
+    if (!std::exchange(counted, true)) {
         ++state.workers_started;
+        set_thread_name("tbb worker"); // it has the name of whichever thread started it
+    }
     ++state.workers_inside;
     keep_scheduler_handle();
 }

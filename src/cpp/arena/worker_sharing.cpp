@@ -161,11 +161,19 @@ int WorkerSharing::workers_elsewhere() const {
 }
 
 bool WorkerSharing::needs_watchdog() {
-    return std::ranges::any_of(list.arenas,
-                               [](WorkerSharing* each) { return each->workers_elsewhere() > 0; });
+    return std::ranges::any_of(list.arenas, [](WorkerSharing* each) {
+        const Arena& arena = each->arena_;
+        return each->workers_elsewhere() > 0 &&
+               (arena.concurrency > arena.reserved_slots || each->has_enqueued_);
+    });
 }
 
-void WorkerSharing::on_worker_entry() noexcept {
+void WorkerSharing::on_task_enqueued() noexcept {
+    if (!has_enqueued_ && !has_enqueued_.exchange(true))
+        reconsider_watchdog();
+}
+
+void WorkerSharing::reconsider_watchdog() noexcept {
     if (list.has_watchdog || stopped())
         return;
     std::lock_guard lock(list.mutex);

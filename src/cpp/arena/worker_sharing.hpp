@@ -29,7 +29,7 @@ class WorkerSharing {
             add_to_list();
     }
     // An enqueued task is owed a worker even in an arena that otherwise gets none.
-    void on_task_enqueued() noexcept { has_enqueued_.store(true, std::memory_order_release); }
+    void on_task_enqueued() noexcept;
     void on_task_started(bool by_worker) noexcept {
         unstarted_.add(-1);
         if (by_worker)
@@ -43,8 +43,8 @@ class WorkerSharing {
     // Whether a task is waiting in this arena, or in another that could use a worker.
     bool is_thread_wanted();
 
-    // Once the worker has been counted.
-    static void on_worker_entry() noexcept;
+    // Called once a worker's entry has been counted.
+    static void reconsider_watchdog() noexcept;
     // Once no arena is left, so that a fork finds the list unlocked.
     static void await_watchdog();
 
