@@ -369,3 +369,13 @@ def test_a_misspelt_hook_is_named(arena, name, hook):
             pass
     with type("HasHelper", (Log,), {name: lambda *_: None})(arena) as log:
         assert log.is_observing()
+
+
+def test_giving_up_the_exits_is_no_cause_for_a_warning(arena, recwarn):
+    gate = Gate()
+    with Log(arena) as log:
+        arena.enqueue(gate, None)
+        expect(gate.entered)
+        log.observe(False)
+    gate.open()
+    assert not recwarn

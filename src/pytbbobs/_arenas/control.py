@@ -14,6 +14,7 @@ from pytbbobs._runtime.publishing import public
 from pytbbobs._runtime.subclassing import HasState
 
 _MAX_THREADS = 2**16
+_SECONDS_FOR_ENDING = 10
 _FINALIZE_PAUSES = (0, 0.001, 0.004, 0.015, 0.03, 0.05, 0.1, 0.1, 0.2)
 
 
@@ -109,12 +110,18 @@ def finalize() -> None:
             "thread: call it outside them"
         )
     forget_implicit_arena()
+    give_up_at = time.monotonic() + _SECONDS_FOR_ENDING
     # A thread that has just finished a task, or been joined, lets go of its arena a moment later.
     # Only the pauses count towards giving up, since a collection can take any time.
     for pause in _FINALIZE_PAUSES:
         time.sleep(pause)
         gc.collect()
         while _core.threads_outlive_their_arena():
+            if time.monotonic() > give_up_at:
+                raise RuntimeError(
+                    f"a dedicated worker has not ended {_SECONDS_FOR_ENDING} seconds after its "
+                    "arena: an exit hook, or freeing its thread-local objects, is blocked"
+                )
             time.sleep(0.001)
         if _core.finalize():
             limits.scheduler_started = False

@@ -117,12 +117,12 @@ class _Observing(HasState, metaclass=_ObserverType):
         return self
 
     def __exit__(self, *exception: object) -> None:
+        needs_exits = self.is_observing() and _is_overridden(self, "on_scheduler_exit")
         try:
             had_exits = self.close()
         finally:
             if self.is_observing():  # a subclass has a close() of its own
                 had_exits = _Observing.close(self)
-        needs_exits = _is_overridden(self, "on_scheduler_exit")
         if had_exits is False and needs_exits and not (any(exception[:1]) or _core.stopped()):
             checks.warn(
                 RuntimeWarning(
