@@ -17,12 +17,12 @@ ITEMS = range(12)
 
 
 def slow(item=None):
-    time.sleep(0.025)
+    time.sleep(0.05)
     return item
 
 
 async def fetch(item):
-    await asyncio.sleep(0.025)
+    await asyncio.sleep(0.05)
 
 
 async def slow_async_source():
