@@ -45,6 +45,10 @@ def first_of(items):
     return list(items)[0]  # noqa: RUF015
 
 
+def living(references):
+    return filter(None, (reference() for reference in references))
+
+
 def fail_unless_planned(exception):
     planned = isinstance(exception, Planned | futures.CancelledError)
     if not planned and not any(text in str(exception) for text in REFUSALS):
@@ -59,6 +63,8 @@ class World:
         self.spent, self.streams = itertools.count(), itertools.count()
         # Some races need a few calls to meet often, so each seed has its favourites.
         self.weights = {action: self.pick([1, 1, 1, 12]) for action in AT_THE_TOP}
+        # Dropped ones live on while they have work that nobody waits for, or a thread's entry.
+        self.all_graphs, self.all_observers = [], []
         self.arenas = [self.new_arena() for _ in range(3)]
         self.graphs = [self.new_graph() for _ in range(3)]
         self.groups = [tbb.TaskGroup(arena) for arena in (*self.arenas, None)]
@@ -115,10 +121,13 @@ class World:
 
             on_scheduler_exit = on_first_entry = on_scheduler_entry
 
-        return self.pick([Hooks, tbb.PinningObserver])(self.pick(self.arenas))
+        observer = self.pick([Hooks, tbb.PinningObserver])(self.pick(self.arenas))
+        self.all_observers.append(weakref.ref(observer))
+        return observer
 
     def new_graph(self):
         g, numbers = flow.Graph(self.pick([*self.arenas, None, ANYWHERE])), itertools.count()
+        self.all_graphs.append(weakref.ref(g))
         limit, policy = self.rng.randrange(3), self.pick(["queueing", "rejecting"])
         kinds = [
             lambda: flow.FunctionNode(g, limit, self.body, policy=policy, priority=limit),
@@ -347,11 +356,11 @@ class World:
         for executor in self.executors:
             executor.shutdown()
         for _ in range(2):
-            for nodes in self.graphs:
-                self.act([lambda _, g=nodes[0].graph: g.wait_for_all()])
+            for g in living(self.all_graphs):
+                self.act([lambda _, g=g: g.wait_for_all()])
             for group in self.groups:
                 self.act([lambda _, group=group: group.wait()])
-        for observer in self.observers:
+        for observer in living(self.all_observers):
             observer.close(0.01)
 
 
