@@ -79,3 +79,32 @@ def test_a_failure_that_nobody_waited_for_is_reported_at_exit():
         while not g.is_cancelled(): time.sleep(0.001)
     """)
     assert result.returncode == 0 and result.stderr.count("ZeroDivisionError") == 1
+
+
+@pytest.mark.parametrize("dedicated", [False, True])
+def test_exit_needs_no_lock_that_a_daemon_thread_was_stopped_with(dedicated):
+    result = python("-c", f"""if True:
+        import atexit, gc, itertools, threading
+        go, held = threading.Semaphore(0), threading.Semaphore(0)
+        atexit.register(lambda: (go.release(), held.acquire()))  # runs after the library's
+        import pytbbobs as tbb
+        control, listed = tbb.GlobalControl(4), threading.Event()
+        arena = tbb.TaskArena(2, 0, dedicated={dedicated})
+        arena.enqueue(lambda: (threading.current_thread(), listed.set()))
+        listed.wait()
+        trace, g, executor = tbb.trace().__enter__(), tbb.flow.Graph(), tbb.ArenaExecutor(1)
+        half_read = iter(tbb.Pipeline(itertools.count()).map(abs))
+        next(half_read), executor.submit(int).result()
+        locks = [threading._active_limbo_lock]
+        for each in gc.get_objects():
+            if "pytbbobs" in f"{{type(each)}}{{each if type(each) is type(gc) else ''}}":
+                values = getattr(each, "__dict__", {{}}).values()
+                locks += [value for value in values if type(value) is type(threading.RLock())]
+        # With globals of its own, so that the script's objects are still freed at exit.
+        hold = "go.acquire(); [lock.acquire(False) for lock in locks]; held.release()"
+        names = dict(go=go, held=held, locks=locks, forever=threading.Event())
+        threading.Thread(target=exec, args=[hold + "; forever.wait()", names], daemon=True).start()
+        del each, values
+        print(len(locks) > 5)
+    """, timeout=30)  # fmt: skip
+    assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")

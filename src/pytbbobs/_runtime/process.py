@@ -45,6 +45,16 @@ def _run_steps(steps: list[Callable[[], None]]) -> None:
         report_failure_of(steps.pop())
 
 
+def _keep_native_threads_listed() -> None:
+    """From 3.13, finalising takes a lock of `threading` to unlist each native thread.
+
+    That hangs if a daemon thread was stopped with the lock, which it takes as it ends. Stopping the
+    library makes such threads end at just that time.
+    """
+    if sys.version_info >= (3, 13):
+        threading._DeleteDummyThreadOnDel.__del__ = lambda _: None  # type: ignore[attr-defined]
+
+
 def _shut_down() -> None:
     try:
         try:
@@ -53,6 +63,7 @@ def _shut_down() -> None:
             _run_steps(after_waiting_at_exit)
     finally:
         _core.stop_for_exit()
+        _keep_native_threads_listed()
 
 
 _threads = threading._active  # type: ignore[attr-defined]

@@ -40,9 +40,14 @@ def start(owner: object, max_events: int, keeps_last: bool) -> None:
             raise RuntimeError(
                 "a trace is already being recorded, and there can be only one at a time"
             )
-        _owner = weakref.ref(owner, lambda _: discard(None))
+        _owner = weakref.ref(owner, _on_owner_freed)
         registry.start_remembering()
         _core.start_recording(max_events, keeps_last)
+
+
+def _on_owner_freed(_: object) -> None:
+    if _core and not _core.stopped():
+        discard(None)
 
 
 def is_owned_by(owner: object) -> bool:
