@@ -63,7 +63,8 @@ ENDINGS = {"": 0, "sys.exit(7)": 7, "raise KeyError('the script')": 1}
 
 def check_exit(situations, ending, delay=0.0, dedicated=False):
     source = f"""
-        import itertools
+        import faulthandler, itertools
+        faulthandler.dump_traceback_later(90, exit=True)  # a rare hang must leave its stacks
         control, started = tbb.GlobalControl(99), threading.Event()
         arena = tbb.TaskArena(4, dedicated={dedicated})
         g = flow.Graph(arena)
