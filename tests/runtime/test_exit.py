@@ -108,3 +108,50 @@ def test_exit_needs_no_lock_that_a_daemon_thread_was_stopped_with(dedicated):
         print(len(locks) > 5)
     """, timeout=30)  # fmt: skip
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")
+
+
+FREED_LAST = {
+    "results": "kept = iter(endless); next(kept)",
+    "results with progress": "kept = iter(tbb.Pipeline(endless, progress=True)); next(kept)",
+    "results in a block": "kept = iter(endless.__enter__()); next(kept)",
+    "results of many stages": """
+        async def pause(item): return item
+        async def twice(item): yield item; yield item
+        many = endless.map(pause).flat_map(twice).batch(2, timeout=1).apply(iter)
+        kept = iter(tbb.Pipeline(many).map(lambda item, state: item, setup=list)); next(kept)
+    """,
+    "async results": """
+        loop, kept = asyncio.new_event_loop(), aiter(endless)
+        loop.run_until_complete(anext(kept)); loop.close()
+    """,
+    "a service": """
+        kept = tbb.Pipeline().map(abs).serve(); kept.submit(1).result()
+    """,
+    "an executor's results": """
+        executor = tbb.ArenaExecutor(1)
+        kept = executor, executor.map(abs, range(9)); next(kept[1])
+    """,
+    "a task handle": "kept = tbb.TaskGroup().defer(int)",
+    "open blocks": """
+        arena = tbb.TaskArena(2)
+        kept = [arena.parallel_phase(), tbb.trace(), tbb.GlobalControl(3), tbb.TaskGroup()]
+        for each in kept: each.__enter__()
+    """,
+    "a graph and an observer": """
+        g = flow.Graph(tbb.TaskArena(2, dedicated=True))
+        kept = flow.FunctionNode(g, 1, abs), tbb.TaskSchedulerObserver(g.arena)
+        kept[1].observe(); kept[0].try_put(1); g.wait_for_all()
+    """,
+}
+
+
+@pytest.mark.parametrize("kept", FREED_LAST)
+def test_what_is_freed_after_the_modules_globals_is_quiet(kept):
+    """Modules that outlive the last collection have their globals set to None, newest first."""
+    result = script(f"""
+        import asyncio, itertools, os, textwrap
+        endless = tbb.Pipeline(itertools.count()).map(abs)
+        exec(textwrap.dedent({FREED_LAST[kept]!r}))
+        os.kept, sys.kept = kept, list(sys.modules.values())
+    """)
+    assert (result.returncode, result.stderr) == (0, "")

@@ -122,10 +122,11 @@ class Run:
             raise
         finally:
             try:
-                self._close_after_loop(was_left)
-                self.wait(timeouts)
-                if self._finished and not self._is_a_source:
-                    self.raise_closing_failure()
+                if _core:  # None if finalising has cleared this module before closing the loop
+                    self._close_after_loop(was_left)
+                    self.wait(timeouts)
+                    if self._finished and not self._is_a_source:
+                        self.raise_closing_failure()
             finally:
                 del self  # a traceback keeps this frame
 
@@ -177,10 +178,11 @@ class Run:
             raise
         finally:
             try:
-                self._close_after_loop(was_left)
-                await self.wait_async(timeouts)
-                if self._finished and not self._is_a_source:
-                    self.raise_closing_failure()
+                if _core and not _core.stopped():  # a generator closed at exit cannot await
+                    self._close_after_loop(was_left)
+                    await self.wait_async(timeouts)
+                    if self._finished and not self._is_a_source:
+                        self.raise_closing_failure()
             finally:
                 del self
 

@@ -59,7 +59,8 @@ class Failures:
                     _core.report(exception, self._where)
 
     def __del__(self) -> None:
-        self.report_if_unseen()
+        if _core:  # None late in finalising
+            self.report_if_unseen()
 
 
 def _report_all() -> None:

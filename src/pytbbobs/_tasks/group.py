@@ -194,8 +194,10 @@ class _Deferred:
         return call
 
     def __del__(self) -> None:
+        if self.call is None or not _core:  # which is None late in finalising
+            return
         # A cancelled group would have skipped it anyway.
-        if self.call is not None and not (self._made_in.cancelled or self.group.core.cancelled()):
+        if not (self._made_in.cancelled or self.group.core.cancelled()):
             dropped = RuntimeError(f"the task {self.task.name} was deferred, and never run")
             _core.report(dropped, "a TaskHandle that was dropped")
 
