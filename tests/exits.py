@@ -81,7 +81,12 @@ def check_exit(situations, ending, delay=0.0, dedicated=False):
 def check_random_exit(seed):
     rng = random.Random(seed)
     situations = rng.sample(sorted(SITUATIONS), rng.randint(1, 3))
-    check_exit(situations, rng.choice(sorted(ENDINGS)), rng.random() / 100, rng.random() < 0.5)
+    arguments = situations, rng.choice(sorted(ENDINGS)), rng.random() / 100, rng.random() < 0.5
+    try:
+        check_exit(*arguments)
+    except Exception as failure:
+        failure.add_note(f"seed {seed}: check_exit{arguments}")
+        raise
 
 
 if __name__ == "__main__":
