@@ -1,6 +1,6 @@
 import pytest
 from exits import ENDINGS, SITUATIONS, check_exit
-from support import python, script
+from support import FREE_THREADED, python, script
 
 
 @pytest.mark.parametrize("ending", ENDINGS)
@@ -155,3 +155,54 @@ def test_what_is_freed_after_the_modules_globals_is_quiet(kept):
         os.kept, sys.kept = kept, list(sys.modules.values())
     """)
     assert (result.returncode, result.stderr) == (0, "")
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="with the GIL, there is no type lock")
+@pytest.mark.parametrize(
+    ("use", "module"),
+    [
+        ("tbb.parallel_for", "pytbbobs._tasks.loops"),
+        ("tbb.memory", "pytbbobs.memory"),
+        ("tbb.TaskArena(inner_threads=1)", "threadpoolctl"),
+    ],
+)
+def test_exit_lets_a_daemon_thread_out_of_a_lazy_import(use, module):
+    result = python("-c", f"""if True:
+        import atexit, sys, threading, typing
+        inside, finished = threading.Event(), threading.Event()
+        atexit.register(lambda: print(finished.is_set()))  # runs after the library's
+        import pytbbobs as tbb
+        class MakesClasses:
+            def find_spec(self, name, path, target=None):
+                if name == {module!r}:
+                    inside.set()
+                    after_the_stop = 0
+                    while after_the_stop < 200:
+                        class Record(typing.NamedTuple): field: int
+                        after_the_stop += tbb._core.stopped()
+                    finished.set()
+        sys.meta_path.insert(0, MakesClasses())
+        threading.Thread(target=lambda: {use}, daemon=True).start()
+        inside.wait()
+    """, timeout=30)  # fmt: skip
+    assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")
+
+
+@pytest.mark.skipif(not FREE_THREADED, reason="with the GIL, there is no type lock")
+def test_only_the_exiting_thread_starts_a_lazy_import_after_shutdown():
+    result = python("-c", """if True:
+        import atexit, threading
+        go = threading.Event()
+        atexit.register(lambda: (go.set(), thread.join(), print(tbb.Pipeline.__name__)))
+        import pytbbobs as tbb
+        def late():
+            go.wait()
+            import colorsys
+            print(colorsys.__name__)
+            try: tbb.Pipeline
+            except SystemExit as refusal: print(refusal)
+        thread = threading.Thread(target=late, daemon=True)
+        thread.start()
+    """, timeout=30)  # fmt: skip
+    refusal = "pytbbobs has shut down because the interpreter is exiting"
+    assert (result.stdout.splitlines(), result.stderr) == (["colorsys", refusal, "Pipeline"], "")

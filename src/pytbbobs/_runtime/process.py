@@ -7,6 +7,7 @@ import threading
 from collections.abc import Callable
 
 from pytbbobs import _core
+from pytbbobs._runtime import late_imports
 from pytbbobs._runtime.signals import came_from_handler
 
 before_exit: list[Callable[[], None]] = []
@@ -64,6 +65,8 @@ def _shut_down() -> None:
     finally:
         _core.stop_for_exit()
         _keep_native_threads_listed()
+        if "t" in sys.abiflags:
+            late_imports.stop_on_other_threads()
 
 
 _threads = threading._active  # type: ignore[attr-defined]
