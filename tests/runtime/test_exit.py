@@ -164,6 +164,7 @@ def test_what_is_freed_after_the_modules_globals_is_quiet(kept):
         ("tbb.parallel_for", "pytbbobs._tasks.loops"),
         ("tbb.memory", "pytbbobs.memory"),
         ("tbb.TaskArena(inner_threads=1)", "threadpoolctl"),
+        ("tbb.Pipeline().map(echo).serve()", "asyncio"),
     ],
 )
 def test_exit_lets_a_daemon_thread_out_of_a_lazy_import(use, module):
@@ -172,6 +173,7 @@ def test_exit_lets_a_daemon_thread_out_of_a_lazy_import(use, module):
         inside, finished = threading.Event(), threading.Event()
         atexit.register(lambda: print(finished.is_set()))  # runs after the library's
         import pytbbobs as tbb
+        async def echo(item): return item
         class MakesClasses:
             def find_spec(self, name, path, target=None):
                 if name == {module!r}:
@@ -188,21 +190,35 @@ def test_exit_lets_a_daemon_thread_out_of_a_lazy_import(use, module):
     assert (result.returncode, result.stdout, result.stderr) == (0, "True\n", "")
 
 
-@pytest.mark.skipif(not FREE_THREADED, reason="with the GIL, there is no type lock")
-def test_only_the_exiting_thread_starts_a_lazy_import_after_shutdown():
-    result = python("-c", """if True:
-        import atexit, threading
-        go = threading.Event()
-        atexit.register(lambda: (go.set(), thread.join(), print(tbb.Pipeline.__name__)))
-        import pytbbobs as tbb
-        def late():
-            go.wait()
-            import colorsys
-            print(colorsys.__name__)
-            try: tbb.Pipeline
-            except SystemExit as refusal: print(refusal)
-        thread = threading.Thread(target=late, daemon=True)
-        thread.start()
+def test_an_import_that_never_ends_is_left_behind():
+    result = script("""
+        inside = threading.Event()
+        class Stuck:
+            def find_spec(self, name, path, target=None): return spec if name == "stuck" else None
+            def create_module(self, spec): pass
+            def exec_module(self, module): inside.set(); threading.Event().wait()
+        import importlib.machinery
+        spec = importlib.machinery.ModuleSpec("stuck", Stuck())
+        sys.meta_path.append(Stuck())
+        threading.Thread(target=__import__, args=["stuck"], daemon=True).start()
+        inside.wait()
     """, timeout=30)  # fmt: skip
-    refusal = "pytbbobs has shut down because the interpreter is exiting"
-    assert (result.stdout.splitlines(), result.stderr) == (["colorsys", refusal, "Pipeline"], "")
+    assert (result.returncode, result.stderr) == (0, "")
+
+
+def test_another_thread_can_still_import_and_close_after_shutdown():
+    result = python("-c", """if True:
+        import asyncio, atexit, threading
+        opened, go = threading.Event(), threading.Event()
+        atexit.register(lambda: (go.set(), thread.join()))  # runs after the library's
+        import pytbbobs as tbb
+        async def late():
+            async with tbb.Pipeline().map(abs).serve():
+                opened.set(), go.wait()
+            import threadpoolctl
+            print("closed")
+        thread = threading.Thread(target=asyncio.run, args=[late()], daemon=True)
+        thread.start()
+        opened.wait()
+    """, timeout=30)  # fmt: skip
+    assert (result.returncode, result.stdout, result.stderr) == (0, "closed\n", "")

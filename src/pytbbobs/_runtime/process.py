@@ -2,12 +2,13 @@
 
 import atexit
 import concurrent.futures.thread  # noqa: F401  (an atexit handler could no longer import it)
+import importlib
 import sys
 import threading
+import time
 from collections.abc import Callable
 
 from pytbbobs import _core
-from pytbbobs._runtime import late_imports
 from pytbbobs._runtime.signals import came_from_handler
 
 before_exit: list[Callable[[], None]] = []
@@ -56,6 +57,24 @@ def _keep_native_threads_listed() -> None:
         threading._DeleteDummyThreadOnDel.__del__ = lambda _: None  # type: ignore[attr-defined]
 
 
+def _is_another_thread_importing() -> bool:
+    # A forked child also has the locks of threads that it lacks.
+    others = {thread.ident for thread in threading.enumerate()} - {threading.get_ident(), None}
+    locks = importlib._bootstrap._module_locks.copy()  # type: ignore[attr-defined]
+    return any(getattr(lock(), "owner", None) in others for lock in locks.values())
+
+
+def _wait_for_imports() -> None:
+    """The library imports its parts on first use, which may be on a daemon thread.
+
+    Without the GIL, making a class can stop the world with the type lock held. If finalising stops
+    the thread there, it then waits for that lock for ever.
+    """
+    deadline = time.monotonic() + 2
+    while _is_another_thread_importing() and time.monotonic() < deadline:
+        time.sleep(0.001)
+
+
 def _shut_down() -> None:
     try:
         try:
@@ -66,7 +85,7 @@ def _shut_down() -> None:
         _core.stop_for_exit()
         _keep_native_threads_listed()
         if "t" in sys.abiflags:
-            late_imports.stop_on_other_threads()
+            _wait_for_imports()
 
 
 _threads = threading._active  # type: ignore[attr-defined]
