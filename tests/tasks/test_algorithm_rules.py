@@ -126,6 +126,24 @@ def test_every_algorithm_nests_in_every_other_on_one_cpu():
                 assert len(done) == COUNT * COUNT
 
 
+@pytest.mark.parametrize("kind", ["group", "graph"])
+@own_process
+def test_ctrl_c_in_a_blocks_own_code_reaches_inner_loops(kind):
+    started = threading.Event()
+
+    def call(_):
+        started.set()
+        while True:
+            tbb.parallel_for(range(1), len)
+
+    arena = tbb.TaskArena(1, 0, dedicated=True)
+    work = tbb.TaskGroup(arena) if kind == "group" else tbb.flow.Graph(arena)
+    with pytest.raises(KeyboardInterrupt), work:
+        work.run(call, 0) if kind == "group" else tbb.flow.FunctionNode(work, 1, call).try_put(0)
+        started.wait()
+        signal.raise_signal(signal.SIGINT)
+
+
 @own_process
 def test_ctrl_c_skips_the_rest_and_reaches_inner_loops():
     def call(index):

@@ -240,6 +240,12 @@ bool Work::wait(std::optional<double> timeout, const Arena* preferred, bool igno
 
 void Work::abandon(const Arena* preferred, bool briefly) {
     cancel();
+    // An interrupt must reach the bodies' own waits, even if it landed in the `with` block's code.
+    Ref handled = Ref::steal(PyErr_GetHandledException());
+    if (briefly || PyErr_GivenExceptionMatches(handled.get(), PyExc_KeyboardInterrupt)) {
+        interrupted_ = true;
+        Parker::wake_all();
+    }
     if (idle() || ThreadContext::here().tasks_open(*this) > 0)
         return static_cast<void>(wait(std::nullopt, preferred));
     require_running();
