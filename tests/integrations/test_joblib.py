@@ -60,7 +60,7 @@ def test_nested_calls_share_the_threads(slots, return_as):
 
 
 @pytest.mark.parametrize("settings", [(1, 1), (1, 0), (2, 1), (2, 2)])
-def test_nested_calls_finish_from_outside_and_inside_any_arena(settings):
+def test_nested_calls_finish_from_outside_and_inside_any_arena(threads, settings):
     arena = tbb.TaskArena(*settings)
 
     def configure_and_descend():

@@ -38,6 +38,7 @@ print(sorted(np.unpackbits(masks, axis=1).sum(axis=1).tolist()))
     assert result.stdout == "tbb 1\n[1, 2]\n", result.stderr
 
 
+@two_cpus  # on one, numba alone hangs at exit after a fork
 @release_libtbb
 def test_forks_return_and_finalize_names_numba():
     """numba tries to end oneTBB's workers before each fork, while it holds the GIL."""

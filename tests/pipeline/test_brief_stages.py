@@ -13,7 +13,7 @@ import weakref
 from collections.abc import Generator
 
 import pytest
-from support import Gate, Peak, barrier, expect, own_process
+from support import Gate, Peak, barrier, expect, own_process, two_cpus
 
 import pytbbobs as tbb
 
@@ -65,6 +65,7 @@ def test_a_stage_may_wait_for_something_that_the_loop_does_with_an_earlier_item(
     assert number == MANY - 1
 
 
+@two_cpus
 def test_a_stage_that_blocks_holds_up_no_later_item(threads):
     meeting = barrier(2)
     stage = lambda n: (n in (10_000, 10_001) and meeting.wait(), n)[1]  # noqa: E731
@@ -104,7 +105,7 @@ def test_a_stage_has_its_own_context_variables():
         lambda: tbb.Pipeline(range(MANY)).map(which_thread, concurrency=2),
     ],
 )
-def test_the_consumer_runs_no_stage_that_has_been_placed(build):
+def test_the_consumer_runs_no_stage_that_has_been_placed(threads, build):
     assert threading.get_ident() not in set(build())
 
 
@@ -127,8 +128,11 @@ def test_ctrl_c_ends_a_loop_with_no_python_in_it(on_error):
     pipeline = tbb.Pipeline(range(10**15)).map(abs, on_error=failures.append if on_error else None)
     results = iter(pipeline)
     collections.deque(itertools.islice(results, MANY), 0)
+    go = threading.Lock()  # Thread.start and Event.set do not survive an interrupt
+    go.acquire()
+    threading.Thread(target=lambda: go.acquire() and os.kill(os.getpid(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
-        threading.Thread(target=os.kill, args=(os.getpid(), signal.SIGINT)).start()
+        go.release()
         collections.deque(results, 0)
     assert not failures
 
@@ -147,15 +151,15 @@ def most_ahead(count, stage, **options):
     return most
 
 
-def test_the_default_window_does_not_grow():
+def test_the_default_window_does_not_grow(threads):
     assert most_ahead(MANY, abs) <= 8
 
 
-def test_an_automatic_window_stays_within_its_cap():
+def test_an_automatic_window_stays_within_its_cap(threads):
     assert most_ahead(10 * MANY, abs, max_in_flight="auto") <= 1024
 
 
-def test_an_automatic_window_holds_few_slow_items():
+def test_an_automatic_window_holds_few_slow_items(threads):
     assert most_ahead(200, lambda n: time.sleep(0.002) or n, max_in_flight="auto") <= 8
 
 

@@ -507,7 +507,7 @@ OUTER_PIPELINES = {
 @pytest.mark.parametrize("outer", OUTER_PIPELINES.values(), ids=OUTER_PIPELINES)
 @pytest.mark.parametrize("items", [1, 10**9])
 @pytest.mark.parametrize("ending", ["stage", "loop", "async loop", "inner block", "break"])
-def test_the_resources_of_a_source_end_as_the_outer_run_does(outer, items, ending):
+def test_the_resources_of_a_source_end_as_the_outer_run_does(threads, outer, items, ending):
     endings, ended = [], threading.Event()
 
     class Transaction(contextlib.AbstractContextManager):
@@ -537,7 +537,7 @@ def test_the_resources_of_a_source_end_as_the_outer_run_does(outer, items, endin
 
 
 @pytest.mark.parametrize("outer", OUTER_PIPELINES.values(), ids=OUTER_PIPELINES)
-def test_each_run_raises_what_closing_the_resource_of_its_source_raised(outer):
+def test_each_run_raises_what_closing_the_resource_of_its_source_raised(threads, outer):
     class Transaction(contextlib.AbstractContextManager):
         def __exit__(self, *_):
             raise OSError("no commit")
