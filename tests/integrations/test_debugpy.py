@@ -31,6 +31,7 @@ def in_pipeline(item):
 def in_executor():
     return 1  # stop
 
+control = tbb.GlobalControl(2)  # on one CPU, `run` would otherwise need a waiter
 arena = tbb.TaskArena(1, 0)
 with Observer(arena):
     arena.enqueue(int)
