@@ -216,7 +216,8 @@ def test_an_interrupt_at_any_line(name):
     scenario, lines = globals()[name], {}
     before = tbb.GlobalControl.active_value("max_allowed_parallelism"), os.sched_getaffinity(0)
     warnings.simplefilter("ignore", ResourceWarning)
-    warnings.simplefilter("ignore", tbb.ConcurrencyWarning)  # two slots, on one CPU
+    if len(CPUS) < 2:  # a scenario asks for two slots
+        warnings.simplefilter("ignore", tbb.ConcurrencyWarning)
     # A failure that an interrupted wait never raised is reported, as it should be.
     sys.unraisablehook = lambda report: (
         report.exc_type is ZeroDivisionError or sys.__unraisablehook__(report)
